@@ -1,0 +1,1 @@
+"""Treadle: compose compute kernels from motifs."""
