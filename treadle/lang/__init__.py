@@ -1,0 +1,57 @@
+"""The kernel language: plain Python functions over traced values. See docs/language.md."""
+
+from treadle.lang.bytewise import ByteSum, byte_bias, look_up
+from treadle.lang.chip import Instruction, Matrix, Target
+from treadle.lang.control import leave, loop, otherwise, repeat, when
+from treadle.lang.ir import Kernel
+from treadle.lang.math import (
+    ceil,
+    clamp,
+    copysign,
+    cos,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    exponent_of,
+    floor,
+    fma,
+    larger,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    motif,
+    polynomial,
+    power_of_two,
+    round_even,
+    rsqrt,
+    select,
+    sin,
+    sin_cos_of_turns,
+    smaller,
+    softmax_exp2,
+    sqrt,
+    tanh,
+    trunc,
+)
+from treadle.lang.memory import Pointer, borrowed_shared, call, choose_pointer, parameter, pointer, pointer_at, shared
+from treadle.lang.rings import ring, ring_bytes
+from treadle.lang.threads import (
+    across_lanes,
+    across_threads,
+    await_predecessor,
+    barrier,
+    block_index,
+    block_threads,
+    first_on_this_worker,
+    fold,
+    lane_index,
+    shuffle,
+    thread_index,
+    wave_barrier,
+    wave_index,
+)
+from treadle.lang.tracing import target, trace
+from treadle.lang.types import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
+from treadle.lang.value import Index, Number, Value, Variable, as_value, constant, join, run, variable, zeros

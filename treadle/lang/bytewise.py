@@ -1,0 +1,73 @@
+"""Arithmetic on the four bytes of each 32-bit word, with whichever instructions the target has."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.lang.tracing import target
+from treadle.lang.types import i8, i16, i32, u8, u32
+from treadle.lang.value import Value, choose, constant, run, zeros
+
+
+def byte_bias(bits: int) -> int:
+    """What `ByteSum` takes off each code: 128 for 8-bit codes where the hardware needs them signed, else 0."""
+    return 128 if bits == 8 and not target().has("dot_unsigned") else 0
+
+
+class ByteSum:
+    """A running sum of unsigned `bits`-bit codes times signed bytes (-127 to 127), four to a word."""
+
+    def __init__(self, bits: int, lanes: int) -> None:
+        self.bits, self.sum = bits, zeros(i32, lanes)
+        self.pairs: Value | None = None
+        self.room = 0
+
+    def add(self, codes: Value, factors: Value) -> None:
+        chip, factors = target(), factors.spread(codes.lanes)
+        if byte_bias(self.bits):
+            codes = codes ^ 0x80808080
+        if chip.has("dot_unsigned") or chip.has("dot_signed"):
+            self.sum = run("dot_unsigned" if chip.has("dot_unsigned") else "dot_signed", self.sum, codes, factors)
+        elif chip.has("multiply_byte_pairs"):
+            self._add_pairs(codes, factors)
+        else:
+            for shift in (24, 16, 8, 0):
+                self.sum = self.sum + (codes.view(i32) << shift >> 24) * (factors.view(i32) << shift >> 24)
+
+    def _add_pairs(self, codes: Value, factors: Value) -> None:
+        """AVX2 sums byte pairs into 16 bits and saturates there, so widen before the sum can overflow."""
+        if self.bits == 8:
+            codes, factors = abs(codes.view(i8)), run("apply_sign", factors, codes)
+        pairs = run("multiply_byte_pairs", codes, factors)
+        if self.pairs is None:
+            self.pairs, self.room = pairs, 32767 // (2 * 127 * min(128, (1 << self.bits) - 1))
+        else:
+            self.pairs = run("add_halves", self.pairs, pairs)
+        self.room -= 1
+        if not self.room:
+            self.total()
+
+    def total(self) -> Value:
+        if self.pairs is not None:
+            self.sum = self.sum + run("multiply_half_pairs", self.pairs, constant(1, i16))
+            self.pairs = None
+        return self.sum
+
+
+def look_up(table: Sequence[int], codes: Value) -> Value:
+    """Replaces each byte of `codes`, which is below 16, by that entry of a table of 16 unsigned bytes."""
+    chip = target()
+    if chip.has("look_up"):
+        return run("look_up", constant(list(table) * (codes.lanes // 4), u8), codes).view(u32)
+    words = [int.from_bytes(bytes(table[start : start + 4]), "little") for start in range(0, 16, 4)]
+    if chip.has("permute_nibbles"):  # The selector is four nibbles.
+        selector = run("permute_nibbles", codes | codes >> 4, 0, 0x20)
+        low, high = (run("permute_nibbles", *words[half : half + 2], selector & 0x7777) for half in (0, 2))
+        return run("permute_nibbles", low, high, selector >> 1 & 0x4444 | 0x3210)
+    if chip.has("permute_bytes"):  # The selector is four bytes.
+        low, high = (run("permute_bytes", *words[half : half + 2], codes & 0x07070707) for half in (0, 2))
+        return run("permute_bytes", low, high, codes >> 1 & 0x04040404 | 0x03020100)
+    indices, entries = codes.view(u8), zeros(u8, 4 * codes.lanes)
+    for index, entry in enumerate(table):
+        entries = choose(indices == index, entry, entries)
+    return entries.view(u32)

@@ -1,0 +1,187 @@
+"""Rings: runs of global memory that arrive in shared memory several steps ahead of their use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from treadle.lang.control import loop, when
+from treadle.lang.math import smaller
+from treadle.lang.memory import Pointer, shared
+from treadle.lang.threads import barrier, block_threads, lane_index, thread_index, wave_barrier, wave_index
+from treadle.lang.tracing import target
+from treadle.lang.types import u8, u32, u64
+from treadle.lang.value import Index, Value, as_value, run
+
+Source = Callable[[Value], Pointer]
+
+
+def ring(source: Source, steps: Index, size: int, slots: int, *, per_wave: bool = False) -> Ring:
+    """A ring of `slots` buffers for the `size` bytes (a multiple of 16) at `source(step)`, for each of `steps`.
+
+    It serves the whole block, or each wave separately, and uses the best copies that the target has.
+    Call `start()`, then enter `with ring.take(step) as data` for every step in order.
+    """
+    chip = target()
+    kind = BulkRing if chip.has("copy_bulk") else AsyncRing if chip.has("copy_async") else PlainRing
+    return (DirectRing if per_wave and kind is PlainRing else kind)(source, as_value(steps), size, slots, per_wave)
+
+
+def ring_bytes(size: int, slots: int, copies_ahead: bool, *, waves: int = 0) -> int:
+    """The shared memory that `ring` takes, for the block or for each of `waves` waves."""
+    if not copies_ahead:
+        return 0 if waves else 2 * size + 1024
+    return max(waves, 1) * slots * (size + 16) + 1024 + 64
+
+
+class Ring:
+    def __init__(self, source: Source, steps: Value, size: int, slots: int, per_wave: bool) -> None:
+        self.source, self.steps, self.size, self.slots, self.per_wave = source, steps, size, slots, per_wave
+        self.team = target().wave if per_wave else block_threads()
+        self.member = lane_index() if per_wave else thread_index()
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.buffers = self._own(self.slots * self.size, alignment=1024)
+
+    def _own(self, size: int, alignment: int = 64) -> Pointer:
+        memory = shared(u8, block_threads() // self.team * size, alignment)
+        return memory + wave_index() * size if self.per_wave else memory
+
+    def start(self) -> None:
+        """Asks for the first steps."""
+
+    @contextmanager
+    def take(self, step: Index) -> Iterator[Pointer]:
+        """Waits for a step's bytes, which stay valid inside the `with`."""
+        step = as_value(step)
+        yield self.acquire(step)
+        self.release(step)
+
+    def acquire(self, step: Value) -> Pointer:
+        raise NotImplementedError
+
+    def release(self, step: Value) -> None:
+        pass
+
+    def slot(self, step: Value) -> Value:
+        return step.to(u32) % self.slots
+
+    def buffer(self, step: Value) -> Pointer:
+        return self.buffers + self.slot(step) * self.size
+
+    def meet(self) -> None:
+        (wave_barrier if self.per_wave else barrier)()
+
+    def pieces(self) -> Iterator[tuple[Value, Value | bool]]:
+        """The 16-byte pieces of a step that this thread copies, each with whether it exists."""
+        for start in range(0, self.size, 16 * self.team):
+            offset = self.member * 16 + start
+            yield offset, start + 16 * self.team <= self.size or offset < self.size
+
+
+class BulkRing(Ring):
+    """One thread hands whole steps to the copy engine, and signals in shared memory say when slots fill and drain."""
+
+    def allocate(self) -> None:
+        super().allocate()
+        self.filled = self._own(16 * self.slots).cast(u64)
+        self.drained = self.filled + self.slots
+        with when(self.member == 0):
+            for slot in range(self.slots):
+                run("create_signal", (self.filled + slot).address, 1)
+                if not self.per_wave:
+                    run("create_signal", (self.drained + slot).address, self.team // target().wave)
+            run("publish_to_copy_engine")
+        self.meet()
+
+    def request(self, step: Value) -> None:
+        signal = (self.filled + self.slot(step)).address
+        run("expect_bytes", signal, self.size)
+        run("copy_bulk", self.buffer(step).address, self.source(step).address, self.size, signal)
+
+    def wait(self, signals: Pointer, step: Value) -> None:
+        run("await_signal", (signals + self.slot(step)).address, step.to(u32) // self.slots & 1)
+
+    def start(self) -> None:
+        with when(self.member == 0):
+            for step in loop(self.slots):
+                with when(step < self.steps):
+                    self.request(step)
+
+    def acquire(self, step: Value) -> Pointer:
+        self.wait(self.filled, step)
+        return self.buffer(step)
+
+    def release(self, step: Value) -> None:
+        wave_barrier()
+        if not self.per_wave:
+            with when(lane_index() == 0):
+                run("arrive", (self.drained + self.slot(step)).address)
+            step = step - 1  # Refilling the slot before this one seldom has to wait for a slower wave.
+        with when((self.member == 0) & (step >= 0) & (step + self.slots < self.steps)):
+            if not self.per_wave:
+                self.wait(self.drained, step)
+            self.request(step + self.slots)
+
+
+class AsyncRing(Ring):
+    """Every thread copies its pieces asynchronously, one group of copies a step."""
+
+    def request(self, step: Value) -> None:
+        with when(step < self.steps):
+            buffer, source = self.buffer(step), self.source(step).cast(u8)
+            for offset, exists in self.pieces():
+                with when(exists):
+                    run("copy_async", (buffer + offset).address, (source + offset).address)
+        run("commit_copies")
+
+    def start(self) -> None:
+        for step in loop(self.slots - 1):
+            self.request(step)
+
+    def acquire(self, step: Value) -> Pointer:
+        run(target().records["await_copies"](self.slots - 2))
+        self.meet()
+        self.request(step + self.slots - 1)
+        return self.buffer(step)
+
+
+class PlainRing(Ring):
+    """Without asynchronous copies: the next step waits in registers while this one is used, in two slots."""
+
+    def allocate(self) -> None:
+        self.slots = 2
+        super().allocate()
+
+    def fetch(self, step: Value) -> None:
+        source = self.source(smaller(step, self.steps - 1)).cast(u8)
+        self.fetched = [(source + smaller(offset, self.size - 16)).cast(u32).load(4) for offset, _ in self.pieces()]
+
+    def deposit(self, step: Value) -> None:
+        for (offset, exists), piece in zip(self.pieces(), self.fetched):
+            with when(exists):
+                (self.buffer(step) + offset).cast(u32).store(piece)
+
+    def start(self) -> None:
+        with when(self.steps > 0):
+            self.fetch(as_value(0))
+            self.deposit(as_value(0))
+
+    def acquire(self, step: Value) -> Pointer:
+        self.meet()
+        self.fetch(step + 1)
+        return self.buffer(step)
+
+    def release(self, step: Value) -> None:
+        self.deposit(step + 1)
+
+
+class DirectRing(Ring):
+    """A wave that cannot copy ahead gains nothing from staging, so it reads global memory itself."""
+
+    def allocate(self) -> None:
+        pass
+
+    def acquire(self, step: Value) -> Pointer:
+        return self.source(step).cast(u8)

@@ -1,0 +1,66 @@
+"""Targets by name."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from treadle.errors import unknown
+from treadle.lang import Target
+from treadle.targets import nvidia
+from treadle.targets.arm import NEON, arm
+from treadle.targets.x86 import AVX2, AVX512, x86
+
+CPU_TARGETS = ("host", "x86-avx2", "x86-avx512", "arm-neon", "portable")
+
+
+def target_names() -> list[str]:
+    return [*CPU_TARGETS, *nvidia.CHIPS]
+
+
+@cache
+def host_features() -> frozenset[str]:
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def _triple(architecture: str) -> str:
+    """This machine's triple if it has that architecture, so that the code loads here; otherwise Linux's."""
+    here = llvm.get_process_triple()
+    return here if here.replace("arm64", "aarch64").startswith(architecture) else f"{architecture}-unknown-linux-gnu"
+
+
+def _portable() -> Target:
+    """Plain vectors of four lanes and no instruction records, for any processor that LLVM knows."""
+    triple = llvm.get_process_triple()
+    processor = "x86-64-v2" if triple.startswith("x86_64") else "generic"
+    return Target("portable", "cpu", (triple, processor, ""), 1, 4, 16, 1 << 21, 8, 80e9, 200e9)
+
+
+def _host() -> Target:
+    features, triple = host_features(), llvm.get_process_triple()
+    if features >= AVX2:
+        chosen = AVX512 if features >= AVX512 else AVX2 | (features & {"avxvnni"})
+        return x86("host", triple, "x86-64-v4" if chosen == AVX512 else "x86-64-v3", chosen)
+    if features >= NEON or triple.startswith("arm64-apple"):
+        return arm("host", triple, "generic")
+    return replace(_portable(), name="host")
+
+
+@cache
+def find_target(name: str) -> Target:
+    if name in nvidia.CHIPS:
+        return nvidia.nvidia(name)
+    match name:
+        case "host":
+            return _host()
+        case "x86-avx2":
+            return x86(name, _triple("x86_64"), "x86-64-v3", AVX2)
+        case "x86-avx512":
+            return x86(name, _triple("x86_64"), "x86-64-v4", AVX512)
+        case "arm-neon":
+            return arm(name, _triple("aarch64"), "generic")
+        case "portable":
+            return _portable()
+    raise unknown("target", name, target_names())
