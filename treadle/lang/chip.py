@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -45,7 +46,8 @@ class Instruction:
     """One hardware instruction: how it is spelt, its types, and what it computes.
 
     `meaning` takes one array per operand, shaped [threads of a wave, lanes of the vector], and returns the
-    result in the same way. A record with `effects` takes a `Machine` first, and is never moved or dropped.
+    result in the same way. A `collective` record's arrays may have a leading axis of waves, and the others' may
+    have any number of threads. A record with `effects` takes a `Machine` first, and is never moved or dropped.
     """
 
     name: str
@@ -98,22 +100,36 @@ def matrix_record(
 
     def meaning(c: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         product = gather_matrix(a, layouts[0], (rows, depth)) @ gather_matrix(b, layouts[1], (depth, columns))
-        return (c + product[fragment_places(layouts[2], *c.shape)]).astype(np.float32)
+        return add_to_fragments(c, product, layouts[2])
 
     operands = ((f32, slots[2]), (dtype, slots[0]), (dtype, slots[1]))
     return Matrix(Instruction(name, spelling, operands, operands[0], meaning, collective=True), *shape, *layouts)
 
 
+@cache
 def fragment_places(layout: Fragment, wave: int, slots: int) -> tuple[np.ndarray, np.ndarray]:
     """The row and the column of every [lane, slot]."""
     rows, columns = np.broadcast_arrays(*layout(np.arange(wave)[:, None], np.arange(slots)))  # type: ignore[arg-type]
     return rows, columns
 
 
+@cache
+def _holders(layout: Fragment, wave: int, slots: int, shape: tuple[int, int]) -> np.ndarray:
+    """For each element of the matrix, `lane * slots + slot` of a place that holds it."""
+    holders = np.full(shape, wave * slots)
+    holders[fragment_places(layout, wave, slots)] = np.arange(wave * slots).reshape(wave, slots)
+    return holders
+
+
 def gather_matrix(fragments: np.ndarray, layout: Fragment, shape: tuple[int, int]) -> np.ndarray:
-    matrix = np.zeros(shape)
-    matrix[fragment_places(layout, *fragments.shape)] = fragments
-    return matrix
+    *waves, wave, slots = fragments.shape
+    return fragments.reshape(*waves, -1).take(_holders(layout, wave, slots, shape), -1).astype(np.float64)
+
+
+def add_to_fragments(sums: np.ndarray, matrix: np.ndarray, layout: Fragment) -> np.ndarray:
+    rows, columns = fragment_places(layout, *sums.shape[-2:])
+    elements = matrix.reshape(*matrix.shape[:-2], -1).take(rows * matrix.shape[-1] + columns, -1)
+    return (sums + elements).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

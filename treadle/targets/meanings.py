@@ -27,11 +27,11 @@ def pick_bytes(low: np.ndarray, high: np.ndarray, places: np.ndarray) -> np.ndar
 
 
 def from_lane(value: np.ndarray, lane: np.ndarray) -> np.ndarray:
-    return value[lane[:, 0] % len(value)]
+    return np.take_along_axis(value, (lane % value.shape[-2]).astype(np.intp), -2)
 
 
 def from_partner(value: np.ndarray, mask: int) -> np.ndarray:
-    return value[np.arange(len(value)) ^ mask]
+    return value.take(np.arange(value.shape[-2]) ^ mask, -2)
 
 
 def exp2_without_subnormals(x: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.lang import DType, Instruction, Matrix, Target, bf16, f16, f32, i8, i32, u8, u32, u64
-from treadle.lang.chip import Assembly, Intrinsic, Machine, Type, fragment_places, gather_matrix, matrix_record
+from treadle.lang.chip import Assembly, Intrinsic, Machine, Type, add_to_fragments, gather_matrix, matrix_record
 from treadle.lang.types import global_address, shared_address
 from treadle.targets.meanings import dot_of_bytes, exp2_without_subnormals, from_lane, from_partner, pick_bytes
 
@@ -137,10 +137,11 @@ def _warpgroup_multiply(dtype: DType, columns: int) -> Instruction:
     """
 
     def meaning(machine: Machine, c: np.ndarray, a: np.ndarray, descriptor: np.ndarray) -> np.ndarray:
-        start = int(descriptor[0, 0] & 0x3FFF) << 4
+        start = (descriptor[..., :1, :] & 0x3FFF).astype(np.int64) << 4
+        start = start[:1] if np.all(start == start.flat[0]) else start  # Waves that share a B read it once.
         addresses = start + 128 * np.arange(columns) + 2 * np.arange(16)[:, None]
         b = machine.read(addresses ^ addresses >> 3 & 0x70, dtype.numpy).astype(np.float64)
-        return (c + (gather_matrix(a, _a, (16, 16)) @ b)[fragment_places(_a, *c.shape)]).astype(np.float32)
+        return add_to_fragments(c, gather_matrix(a, _a, (16, 16)) @ b, _a)
 
     name, sums = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}", (f32, columns // 2)
     spelling = Assembly(name + " {r}, {1}, {2}, 1, 1, 1, 0;", in_place=True)
