@@ -1,0 +1,113 @@
+"""A block's shared memory, which checks each access against the earlier ones.
+
+It keeps its records by the *cell*: the kernel's narrowest write. Every write covers whole cells, so none is lost.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.runtime.simulator.faults import Violation, check_alignment
+from treadle.runtime.simulator.ordering import NEVER, Ordering, Visits
+from treadle.runtime.simulator.storage import Bytes, Region, first_outside, pieces
+
+
+class Touch(NamedTuple):
+    """The cells that one statement touches, and the actor for each."""
+
+    cells: np.ndarray
+    actors: np.ndarray
+    site: int
+
+
+class SharedMemory:
+    def __init__(self, size: int, cell: int, ordering: Ordering) -> None:
+        self.data, self.cell, self.ordering = Bytes(size, 0xFF), cell, ordering
+        cells = len(self.data.array) // cell
+        self._writers, self._times = np.full(cells, ordering.nobody), np.full(cells, NEVER, np.int32)
+        self._sites = np.zeros(cells, np.int32)
+        self._reads, self._atomics = Visits(ordering, cells), Visits(ordering, cells)
+
+    def touch(
+        self, offsets: np.ndarray, threads: np.ndarray, size: int, alignment: int, region: Region, site: int
+    ) -> Touch:
+        action = f"accesses {size} bytes of shared memory"
+        check_alignment(offsets, threads, alignment, action)
+        if (bad := first_outside(offsets, size, region)) is not None:
+            raise Violation(
+                f"out of bounds: thread {threads[bad]} {action} at byte {offsets[bad] - region[0]} "
+                f"of a region of {region[1]}"
+            )
+        if alignment < min(size, self.cell):
+            cells = pieces(offsets, size, alignment) * alignment // self.cell
+        else:
+            cells = pieces(offsets, size + -size % self.cell, self.cell)
+        return Touch(cells.ravel(), threads if cells.shape[1] == 1 else threads.repeat(cells.shape[1]), site)
+
+    def read(self, touch: Touch) -> None:
+        self._check_writes(touch, "reads")
+        self._check_visits(touch, "reads", self._atomics, "updated")
+        self._reads.record(*touch)
+
+    def update(self, touch: Touch) -> None:
+        """An atomic access, which does not race with other atomic accesses."""
+        self._check_writes(touch, "updates")
+        self._check_visits(touch, "updates", self._reads, "read")
+        self._atomics.record(*touch)
+
+    def watch(self, touch: Touch) -> None:
+        """An atomic load."""
+        self._check_writes(touch, "reads")
+
+    def is_unwritten(self, touch: Touch) -> bool:
+        return bool(np.any(self._writers[touch.cells] == self.ordering.nobody))
+
+    def write(self, touch: Touch, offsets: np.ndarray, data: np.ndarray, alignment: int) -> None:
+        harmless = self._writers.take(touch.cells) == self.ordering.nobody
+        if np.count_nonzero(again := self._sites.take(touch.cells) == touch.site):
+            # Waves may reach one statement at different moments, and equal values are no race then either.
+            same = (self.data.gather(offsets, data.shape[1], alignment) == data).reshape(len(again), -1).all(1)
+            harmless |= again & same & (self._writers.take(touch.cells) < self.ordering.size)
+        self._check_writes(touch, "writes", harmless)
+        self._check_visits(touch, "writes", self._reads, "read")
+        self._check_visits(touch, "writes", self._atomics, "updated")
+        self.data.scatter(offsets, data, alignment)
+        self._sites[touch.cells] = touch.site
+        self.stamp(touch.cells, touch.actors, self.ordering.now)
+        if np.count_nonzero(lost := self.data.gather(offsets, data.shape[1], alignment) != data):
+            place = int(lost.argmax()) // self.cell
+            raise self._race(touch, place, "writes", int(self._writers[touch.cells[place]]), "wrote", touch.site)
+
+    def stamp(self, cells: np.ndarray, writers: np.ndarray | int, time: int) -> None:
+        self._writers[cells], self._times[cells] = writers, time
+
+    def _check_writes(self, touch: Touch, verb: str, harmless: np.ndarray | None = None) -> None:
+        ordering, writers = self.ordering, self._writers.take(touch.cells)
+        late = ordering.unordered(touch.actors, writers, self._times.take(touch.cells))
+        if harmless is not None:
+            late &= ~harmless
+        if not np.count_nonzero(late):
+            return
+        place = int(late.argmax())
+        writer, site = int(writers[place]), int(self._sites[touch.cells[place]])
+        if writer == ordering.nobody:
+            raise Violation(f"unwritten memory: {self._access(touch, place, verb)}, which nothing has written")
+        if writer > ordering.nobody:
+            kind = "race" if verb == "writes" else "unwritten memory"
+            raise Violation(f"{kind}: {self._access(touch, place, verb)} before a wait for the copy into it", site)
+        raise self._race(touch, place, verb, writer, "wrote", site)
+
+    def _check_visits(self, touch: Touch, verb: str, visits: Visits, past: str) -> None:
+        if clash := visits.clash(touch.cells, touch.actors):
+            raise self._race(touch, clash[0], verb, clash[1], past, clash[2])
+
+    def _access(self, touch: Touch, place: int, verb: str) -> str:
+        return (
+            f"{self.ordering.name(touch.actors[place])} {verb} byte {touch.cells[place] * self.cell} of shared memory"
+        )
+
+    def _race(self, touch: Touch, place: int, verb: str, other: int, past: str, site: int) -> Violation:
+        clash = f"{self._access(touch, place, verb)}, which {self.ordering.name(other)} {past}"
+        return Violation(f"race: {clash} with no barrier or signal between them", site)
