@@ -11,6 +11,7 @@ import numpy as np
 from treadle.lang.ir import Access
 from treadle.runtime.simulator.faults import Violation
 from treadle.runtime.simulator.global_memory import GlobalMemory
+from treadle.runtime.simulator.in_flight import InFlight
 from treadle.runtime.simulator.masks import Mask, bits_of
 from treadle.runtime.simulator.ordering import NEVER, Ordering
 from treadle.runtime.simulator.shared_memory import SharedMemory, Touch
@@ -64,8 +65,7 @@ class BlockMachine:
         self.changes = 0
         self._signals: dict[int, Signal] = {}
         self._flags: dict[int, np.ndarray] = {}
-        self._committed = np.zeros(size, np.int64)
-        self._copies: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._copies, self._reads = InFlight(size), InFlight(self.ordering.nobody)
 
     def check_whole_waves(self, what: object) -> None:
         mask, wave = self.mask, self.ordering.wave
@@ -155,15 +155,25 @@ class BlockMachine:
             self._flags[offset] = self.ordering.release(threads, self._flags.get(offset, _NO_CLOCK))
 
     def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """Whole waves read. The first axis of `addresses` has an entry for each of them, or one for all."""
+        """Whole waves read, until `await_reads`. The first axis has an entry for each of them, or one for all."""
         shared, waves, size = self.shared, self.mask.waves, dtype.itemsize
         for row, offsets in enumerate(addresses.reshape(len(addresses), -1)):
             readers = waves if len(addresses) == 1 else waves[row : row + 1]
             first = np.broadcast_to(readers[0] * self.ordering.wave, offsets.shape)
             cells = np.flatnonzero(np.bincount(self._touch(offsets, size, size, first).cells))
             actors = (readers + self.ordering.size).repeat(len(cells))
-            shared.read(Touch(np.tile(cells, len(readers)), actors, self.site.number))
+            touch = Touch(np.tile(cells, len(readers)), actors, self.site.number)
+            shared.begin_read(touch)
+            self._reads.add(touch)
         return shared.data.gather(addresses.ravel(), size, size).view(dtype).reshape(addresses.shape)
+
+    def commit_reads(self) -> None:
+        self._reads.commit(self.mask.waves + self.ordering.size)
+
+    def await_reads(self, pending: int) -> None:
+        for touch in self._reads.finish(self.mask.waves + self.ordering.size, pending):
+            self.shared.end_read(touch)
+        self.ordering.wave_barrier(self.mask)  # The wait is the whole wave's, so any lane may then speak for it.
 
     def _copy(self, destination: np.ndarray, source: np.ndarray, threads: np.ndarray, size: int) -> Touch:
         """The bytes move at once, and the caller says when they may be seen."""
@@ -172,21 +182,16 @@ class BlockMachine:
         return touch
 
     def copy_async(self, destination: np.ndarray, source: np.ndarray, size: int) -> None:
-        cells, threads, _ = self._copy(destination[:, 0], source[:, 0], self.mask.threads, size)
-        self.shared.stamp(cells, self.ordering.copy_in_flight, NEVER)
-        self._copies.append((cells, threads, self._committed[threads]))
+        touch = self._copy(destination[:, 0], source[:, 0], self.mask.threads, size)
+        self.shared.stamp(touch.cells, self.ordering.copy_in_flight, NEVER)
+        self._copies.add(touch)
 
     def commit_copies(self) -> None:
-        self._committed += self.mask.chosen
+        self._copies.commit(self.mask.threads)
 
     def await_copies(self, pending: int) -> None:
-        finished = np.where(self.mask.chosen, self._committed - pending, 0)
-        copies, self._copies = self._copies, []
-        for cells, threads, groups in copies:
-            done = groups < finished[threads]
-            self.shared.stamp(cells[done], threads[done], self.ordering.now)
-            if not done.all():
-                self._copies.append((cells[~done], threads[~done], groups[~done]))
+        for touch in self._copies.finish(self.mask.threads, pending):
+            self.shared.stamp(touch.cells, touch.actors, self.ordering.now)
 
     def copy_bulk(self, destination: np.ndarray, source: np.ndarray, size: np.ndarray, signal: np.ndarray) -> None:
         rows = np.column_stack([self.mask.threads, destination, source, size, signal])

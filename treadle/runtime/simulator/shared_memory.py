@@ -21,6 +21,9 @@ class Touch(NamedTuple):
     actors: np.ndarray
     site: int
 
+    def part(self, chosen: np.ndarray) -> Touch:
+        return Touch(self.cells[chosen], self.actors[chosen], self.site)
+
 
 class SharedMemory:
     def __init__(self, size: int, cell: int, ordering: Ordering) -> None:
@@ -28,6 +31,8 @@ class SharedMemory:
         cells = len(self.data.array) // cell
         self._writers, self._times = np.full(cells, ordering.nobody), np.full(cells, NEVER, np.int32)
         self._sites = np.zeros(cells, np.int32)
+        #: How many asynchronous reads of each cell are under way, and the site of the last.
+        self._open_reads, self._open_site = np.zeros(cells, np.int64), 0
         self._reads, self._atomics = Visits(ordering, cells), Visits(ordering, cells)
 
     def touch(
@@ -51,6 +56,15 @@ class SharedMemory:
         self._check_visits(touch, "reads", self._atomics, "updated")
         self._reads.record(*touch)
 
+    def begin_read(self, touch: Touch) -> None:
+        self.watch(touch)
+        np.add.at(self._open_reads, touch.cells, 1)
+        self._open_site = touch.site
+
+    def end_read(self, touch: Touch) -> None:
+        np.subtract.at(self._open_reads, touch.cells, 1)
+        self._reads.record(*touch)
+
     def update(self, touch: Touch) -> None:
         """An atomic access, which does not race with other atomic accesses."""
         self._check_writes(touch, "updates")
@@ -65,6 +79,9 @@ class SharedMemory:
         return bool(np.any(self._writers[touch.cells] == self.ordering.nobody))
 
     def write(self, touch: Touch, offsets: np.ndarray, data: np.ndarray, alignment: int) -> None:
+        if self._open_site and np.count_nonzero(busy := self._open_reads.take(touch.cells)):
+            access = self._access(touch, int(busy.argmax()), "writes")
+            raise Violation(f"race: {access} before the wait for an instruction that reads it", self._open_site)
         harmless = self._writers.take(touch.cells) == self.ordering.nobody
         if np.count_nonzero(again := self._sites.take(touch.cells) == touch.site):
             # Waves may reach one statement at different moments, and equal values are no race then either.

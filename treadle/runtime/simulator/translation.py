@@ -7,12 +7,12 @@ index too moves to the block's start. A computation that is repeated in a scope 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from treadle.errors import TraceError
-from treadle.lang import Kernel, Target
+from treadle.lang import Instruction, Kernel, Target
 from treadle.lang.ir import Block, Register, Statement
 from treadle.lang.tracing import describe
 from treadle.lang.types import shared_address
@@ -48,9 +48,17 @@ def _await_predecessor(block: RunningBlock) -> None:
     block.early &= ~block.mask.bits
 
 
+def _read_groups(target: Target) -> dict[Instruction, actions.Effect]:
+    """The records that group and end the shared-memory reads of wgmma."""
+    if not target.has("warpgroup_await"):
+        return {}
+    waits = {target.records["warpgroup_await"](n): partial(RunningBlock.await_reads, pending=n) for n in range(8)}
+    return {target.records["warpgroup_commit"]: RunningBlock.commit_reads, **waits}
+
+
 class _Translation:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.records = target.records
+        self.records, self.read_groups = target.records, _read_groups(target)
         self.code = Code(kernel.name, kernel.threads, target.wave, kernel.shared_bytes, target.has("await_predecessor"))
         self.code.lines.append(kernel.body.statements[-1].line if kernel.body.statements else (kernel.name, 0))
         #: The segment that makes each slot's value.
@@ -112,9 +120,10 @@ class _Translation:
         self.scope, self.local = Scope(self.place + 1), []
         self.open()
         for statement in block.statements:
-            function = function_of(statement, self.code.size, self.code.wave)
-            method = getattr(self, "op_" + statement.op, self.effect) if function is None else None
-            slot = method(statement) if method else self.compute(statement, function)
+            if function := function_of(statement, self.code.size, self.code.wave):
+                slot = self.compute(statement, function)
+            else:
+                slot = getattr(self, "op_" + statement.op, self.effect)(statement)
             if statement.result is not None:
                 self.slots[statement.result.number] = slot
         finish()
@@ -124,7 +133,7 @@ class _Translation:
         self.scope, self.local = outer
         return self.segment
 
-    def compute(self, statement: Statement, function: Any) -> int:
+    def compute(self, statement: Statement, function: Function) -> int:
         op, result = statement.op, statement.result
         assert result is not None
         narrow = op in LANEWISE and any(operand.constant is None for operand in statement.operands)
@@ -195,6 +204,8 @@ class _Translation:
             self.effect(statement)
             self.open()
         else:
+            if record in self.read_groups:
+                self.add_effect(statement, self.read_groups[record], [])
             return self.effect(statement)
         return self.unused
 
