@@ -222,3 +222,37 @@ def test_memory_reads_as_nan_until_written_and_goes_with_its_buffer(simulator):
 def test_a_cpu_target_is_refused():
     with pytest.raises(InputError, match="use cpu:portable"):
         open_device("sim:portable")
+
+
+def test_waves_of_64_with_no_asynchronous_copies():
+    device = Simulator("sm_80")
+    records = {word: device.target.records[word] for word in ("shuffle", "shuffle_xor")}
+    device.target = replace(device.target, wave=64, records=records)
+    source, found = np.arange(5 * 512, dtype=np.int32).reshape(5, 512), np.zeros(128, np.int32)
+
+    def body():
+        ring, total = lang.ring(lambda step: lang.pointer("source", i32) + step * 512, 5, 2048, 2), lang.variable(0)
+        ring.start()
+        for step in lang.loop(5):
+            with ring.take(step) as data:
+                total += lang.across_lanes(data.cast(i32)[lang.thread_index()]) * step
+        lang.pointer("out", i32)[lang.thread_index()] = total
+
+    launch(device, body, 128, source=source, out=found)
+    np.testing.assert_array_equal(found, (np.arange(5) @ source[:, :128]).reshape(2, 64).sum(1).repeat(64))
+
+
+def test_each_warpgroup_may_have_its_own_b(hopper):
+    found = np.zeros((2, 128, 4), np.float32)
+
+    def body():
+        records, group = hopper.target.records, lang.thread_index() // 128
+        (lang.shared(f16, 1024, 1024) + 4 * lang.thread_index()).store((group + 1).spread(4))
+        lang.barrier()
+        sums = lang.run(records["warpgroup_multiply"](f16, 8), 0.0, 1.0, group * 1024 >> 4)
+        lang.run("warpgroup_commit")
+        lang.run(records["warpgroup_await"](0))
+        (lang.pointer("out", f32) + 4 * lang.thread_index()).store(sums)
+
+    launch(hopper, body, 256, out=found)
+    assert [np.unique(group).tolist() for group in found] == [[16], [32]]

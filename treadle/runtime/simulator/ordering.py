@@ -27,8 +27,8 @@ class Ordering:
         self._clocks = np.zeros((self.waves, self._actors), np.int32)
         self._clock_of = self.wave_of.copy()
         self._owners: list[int] = []
-        #: The time of the last block barrier, and of each wave's last barrier of either kind.
-        self.block_met, self.wave_met = 0, np.zeros(self.waves, np.int32)
+        #: The time of the last block barrier, and of each wave's last barrier of either kind. Visits keep old arrays.
+        self.block_met, self.wave_met = 0, np.zeros(self.waves, np.int64)
 
     def new_actor(self) -> int:
         if self._actors == self._clocks.shape[1]:
@@ -47,7 +47,8 @@ class Ordering:
 
     def block_barrier(self) -> None:
         self._clocks[: self.waves] = self._clocks.max(0)
-        self.block_met = self.wave_met[:] = self._clocks[: self.waves, : self.nobody] = self.tick()
+        self.block_met = self._clocks[: self.waves, : self.nobody] = self.tick()
+        self.wave_met = np.full(self.waves, self.block_met)
         self._clocks, self._clock_of, self._owners = self._clocks[: self.waves], self.wave_of.copy(), []
 
     def wave_barrier(self, mask: Mask) -> None:
@@ -55,6 +56,7 @@ class Ordering:
             if mask.chosen[thread]:
                 clock = self._clocks[thread // self.wave]
                 np.maximum(clock, self._clocks[self._clock_of[thread]], out=clock)
+        self.wave_met = self.wave_met.copy()
         now = self.wave_met[mask.waves] = self.tick()
         self._clocks[self.wave_of[mask.threads], mask.threads] = self._clocks[mask.waves, self.size + mask.waves] = now
         for thread in self._owners:
@@ -89,39 +91,3 @@ class Ordering:
         if actor < self.size:
             return f"thread {actor}"
         return f"wave {actor - self.size}" if actor < self.nobody else "an asynchronous copy"
-
-
-class Visits:
-    """For each cell of memory and each wave: the last accesses of a kind that do not clash with one another."""
-
-    def __init__(self, ordering: Ordering, cells: int) -> None:
-        self.ordering, self.latest = ordering, 0
-        self.times, self.actors, self.sites = np.zeros((3, cells * ordering.waves), np.int32)
-
-    def record(self, cells: np.ndarray, actors: np.ndarray, site: int) -> None:
-        """Lanes that visit a cell with no barrier between them are remembered as their wave."""
-        ordering = self.ordering
-        waves = ordering.wave_of.take(actors)
-        places = cells * ordering.waves + waves
-        several = (self.times.take(places) > ordering.wave_met.take(waves)) & (self.actors.take(places) != actors)
-        self.actors[places], self.sites[places] = actors, site
-        self.times[places] = self.latest = ordering.now
-        several |= self.actors.take(places) != actors
-        if np.count_nonzero(several):
-            self.actors[places[several]] = waves[several] + ordering.size
-
-    def clash(self, cells: np.ndarray, actors: np.ndarray) -> tuple[int, int, int] | None:
-        """A visit that is not ordered before the actors' access: the place in `cells`, its actor and its site."""
-        ordering = self.ordering
-        if self.latest <= ordering.block_met:
-            return None
-        recent = np.flatnonzero(self.times.reshape(-1, ordering.waves).take(cells, 0) > ordering.block_met)
-        if not len(recent):
-            return None
-        rows, waves = np.divmod(recent, ordering.waves)
-        places = cells[rows] * ordering.waves + waves
-        late = ordering.unordered(actors[rows], self.actors[places], self.times[places])
-        if not np.count_nonzero(late):
-            return None
-        first = late.argmax()
-        return int(rows[first]), int(self.actors[places[first]]), int(self.sites[places[first]])

@@ -5,13 +5,15 @@ It keeps its records by the *cell*: the kernel's narrowest write. Every write co
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from treadle.runtime.simulator.faults import Violation, check_alignment
-from treadle.runtime.simulator.ordering import NEVER, Ordering, Visits
+from treadle.runtime.simulator.ordering import NEVER, Ordering
 from treadle.runtime.simulator.storage import Bytes, Region, first_outside, pieces
+from treadle.runtime.simulator.visits import Visits
 
 
 class Touch(NamedTuple):
@@ -23,6 +25,26 @@ class Touch(NamedTuple):
 
     def part(self, chosen: np.ndarray) -> Touch:
         return Touch(self.cells[chosen], self.actors[chosen], self.site)
+
+
+@lru_cache(2048)
+def _cells(
+    packed_offsets: bytes, packed_threads: bytes, size: int, alignment: int, region: Region, cell: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Loops and blocks come back to the same shared addresses, so each pattern is checked once."""
+    offsets, threads = np.frombuffer(packed_offsets, np.int64), np.frombuffer(packed_threads, np.int64)
+    action = f"accesses {size} bytes of shared memory"
+    check_alignment(offsets, threads, alignment, action)
+    if (bad := first_outside(offsets, size, region)) is not None:
+        raise Violation(
+            f"out of bounds: thread {threads[bad]} {action} at byte {offsets[bad] - region[0]} "
+            f"of a region of {region[1]}"
+        )
+    if alignment < min(size, cell):
+        cells = pieces(offsets, size, alignment) * alignment // cell
+    else:
+        cells = pieces(offsets, size + -size % cell, cell)
+    return cells.ravel(), threads.repeat(cells.shape[1])
 
 
 class SharedMemory:
@@ -38,18 +60,7 @@ class SharedMemory:
     def touch(
         self, offsets: np.ndarray, threads: np.ndarray, size: int, alignment: int, region: Region, site: int
     ) -> Touch:
-        action = f"accesses {size} bytes of shared memory"
-        check_alignment(offsets, threads, alignment, action)
-        if (bad := first_outside(offsets, size, region)) is not None:
-            raise Violation(
-                f"out of bounds: thread {threads[bad]} {action} at byte {offsets[bad] - region[0]} "
-                f"of a region of {region[1]}"
-            )
-        if alignment < min(size, self.cell):
-            cells = pieces(offsets, size, alignment) * alignment // self.cell
-        else:
-            cells = pieces(offsets, size + -size % self.cell, self.cell)
-        return Touch(cells.ravel(), threads if cells.shape[1] == 1 else threads.repeat(cells.shape[1]), site)
+        return Touch(*_cells(offsets.tobytes(), threads.tobytes(), size, alignment, region, self.cell), site)
 
     def read(self, touch: Touch) -> None:
         self._check_writes(touch, "reads")
