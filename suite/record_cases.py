@@ -152,6 +152,25 @@ def _check_warpgroup(device: Device, random: np.random.Generator, dtype: DType, 
     np.testing.assert_array_equal(sums, expected.reshape(4, 16, columns)[:, c_rows, c_columns])
 
 
+def _load_matrices(device: Device, random: np.random.Generator) -> None:
+    """The instruction must give each lane its part of a B operand, for B stored either way round."""
+    matrix, source = device.target.matrices[f16], _random(random, f16, (4, 8, 8))
+    depths, columns = fragment_places(matrix.b, 32, 8)
+    for turned in (False, True):
+        found = np.zeros((32, 8), np.float16)
+
+        def body() -> None:
+            row = lang.shared(f16, 256) + 8 * lang.thread_index()
+            row.store(_own("source", f16, 8).load(8))
+            lang.barrier()
+            _own("out", u32, 4).store(lang.run(device.target.records["load_matrices"](turned), row.address))
+
+        launch(device, body, 32, source=source, out=found)
+        np.testing.assert_array_equal(
+            found, (source if turned else source.swapaxes(1, 2)).reshape(32, 8)[depths, columns]
+        )
+
+
 def _dependent_launches(device: Device, random: np.random.Generator) -> None:
     """Each launch reads what another block of the launch before it wrote."""
     blocks, threads, launches = 4, device.target.wave, 8
@@ -197,6 +216,7 @@ _CHECKS: dict[str, Check] = {
     # The manuals allow two units in the last place, and NumPy's own result may be one off.
     "exp2": partial(_plain, "exp2", limit=lambda x: x * 19 - 30, tolerance=3 * 2.0**-23),
     "hold": _hold,
+    "load_matrices": _load_matrices,
     "pause": partial(_harmless, "pause"),
     **_for_each(_async_ring, "copy_async commit_copies await_copies"),
     **_for_each(_ring, "copy_bulk create_signal arrive expect_bytes await_signal publish_to_copy_engine"),

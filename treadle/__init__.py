@@ -1,1 +1,39 @@
-"""Treadle: compose compute kernels from motifs."""
+"""Treadle: compose compute kernels from motifs. Names are imported when they are first used."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import DeviceError, InputError, TraceError, TreadleError
+
+if TYPE_CHECKING:
+    from treadle.graph import Spec, row_max, row_sum
+    from treadle.lang import motif
+    from treadle.motifs.formats import Weight, quantize
+    from treadle.motifs.rows import op
+    from treadle.motifs.rows import op as compile
+    from treadle.runtime import Array, synchronize
+
+_HOMES = {
+    "treadle.graph": ["Spec", "row_max", "row_sum"],
+    "treadle.lang": ["motif"],
+    "treadle.manifest": ["load_library", "route"],
+    "treadle.models": ["load_model"],
+    "treadle.motifs.formats": ["Weight", "quantize"],
+    "treadle.motifs.rows": ["compile", "op"],
+    "treadle.runtime": ["Array", "synchronize"],
+}
+_PACKAGES = ["lang", "motifs", "ops"]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PACKAGES, *(name for names in _HOMES.values() for name in names)})
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"treadle.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(import_module(home), "op" if name == "compile" else name)
+            return value
+    raise AttributeError(f"module 'treadle' has no attribute {name!r}")

@@ -36,7 +36,7 @@ from treadle.lang.math import (
     trunc,
 )
 from treadle.lang.memory import Pointer, borrowed_shared, call, choose_pointer, parameter, pointer, pointer_at, shared
-from treadle.lang.rings import ring, ring_bytes
+from treadle.lang.rings import gathering_ring, ring, ring_bytes
 from treadle.lang.threads import (
     across_lanes,
     across_threads,

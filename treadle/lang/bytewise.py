@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from treadle.lang.tracing import target
 from treadle.lang.types import i8, i16, i32, u8, u32
-from treadle.lang.value import Value, choose, constant, run, zeros
+from treadle.lang.value import Index, Value, as_value, choose, constant, run, zeros
 
 
 def byte_bias(bits: int) -> int:
@@ -17,8 +17,8 @@ def byte_bias(bits: int) -> int:
 class ByteSum:
     """A running sum of unsigned `bits`-bit codes times signed bytes (-127 to 127), four to a word."""
 
-    def __init__(self, bits: int, lanes: int) -> None:
-        self.bits, self.sum = bits, zeros(i32, lanes)
+    def __init__(self, bits: int, lanes: int, start: Index = 0) -> None:
+        self.bits, self.sum = bits, as_value(start, i32).spread(lanes)
         self.pairs: Value | None = None
         self.room = 0
 
@@ -58,7 +58,8 @@ def look_up(table: Sequence[int], codes: Value) -> Value:
     """Replaces each byte of `codes`, which is below 16, by that entry of a table of 16 unsigned bytes."""
     chip = target()
     if chip.has("look_up"):
-        return run("look_up", constant(list(table) * (codes.lanes // 4), u8), codes).view(u32)
+        entries = run("look_up", constant(list(table) * (chip.lanes // 4), u8), codes.spread(chip.lanes))
+        return entries.view(u32)[: codes.lanes]
     words = [int.from_bytes(bytes(table[start : start + 4]), "little") for start in range(0, 16, 4)]
     if chip.has("permute_nibbles"):  # The selector is four nibbles.
         selector = run("permute_nibbles", codes | codes >> 4, 0, 0x20)

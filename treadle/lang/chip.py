@@ -32,6 +32,7 @@ class Machine(Protocol):
     """What the meaning of a record with effects may ask of the simulator, on behalf of the active threads."""
 
     def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray: ...
+    def read_now(self, addresses: np.ndarray, size: int) -> np.ndarray: ...
     def copy_async(self, destination: np.ndarray, source: np.ndarray, size: int) -> None: ...
     def commit_copies(self) -> None: ...
     def await_copies(self, pending: int) -> None: ...
@@ -158,6 +159,11 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.kind != "cpu"
+
+    @property
+    def launch_seconds(self) -> float:
+        """Roughly what one more launch adds to a plan."""
+        return 2e-6 if self.is_gpu else 1e-6
 
     def has(self, word: str) -> bool:
         return word in self.records

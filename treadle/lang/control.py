@@ -51,6 +51,9 @@ def leave(condition: Value | bool = True) -> None:
 @contextmanager
 def when(condition: Value | bool) -> Iterator[None]:
     """Runs its body in the threads where the condition holds."""
+    if condition is True:
+        yield
+        return
     value = as_value(condition)
     if value.lanes != 1:
         raise mistake(f"`when` takes one condition, not a vector of {value.lanes}: use `select` for lanes")

@@ -226,6 +226,11 @@ def sin_cos_of_turns(turns: Value) -> tuple[Value, Value]:
     return choose(quadrant & 2, -sine, sine), choose(quadrant & 2, -cosine, cosine)
 
 
+@_elementary(lambda turns: np.sin(turns % 1 * math.tau))
+def sin_of_turns(turns: Value) -> Value:
+    return sin_cos_of_turns(turns)[0]
+
+
 @_elementary(np.sin)
 def sin(x: Value) -> Value:
     return sin_cos_of_turns(x.to(f64) * (1 / math.tau))[0]

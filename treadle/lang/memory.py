@@ -33,6 +33,9 @@ class Pointer:
             size = elements.to(i32 if self.address.dtype is shared_address else i64) * self.dtype.size
         return replace(self, address=emit("offset", (self.address.dtype, 1), self.address, size))
 
+    def __sub__(self, elements: Index) -> Pointer:
+        return self + -elements
+
     def __getitem__(self, index: Index) -> Value:
         return (self + index).load()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from treadle.lang.control import loop, when
 from treadle.lang.math import smaller
@@ -13,18 +14,27 @@ from treadle.lang.tracing import target
 from treadle.lang.types import u8, u32, u64
 from treadle.lang.value import Index, Value, as_value, run
 
-Source = Callable[[Value], Pointer]
+#: (step, byte offset in its slot) -> where those 16 bytes come from; or, to convert on the way, their values.
+Pieces = Callable[[Value, Index], Any]
 
 
-def ring(source: Source, steps: Index, size: int, slots: int, *, per_wave: bool = False) -> Ring:
+def ring(source: Callable[[Value], Pointer], steps: Index, size: int, slots: int, *, per_wave: bool = False) -> Ring:
     """A ring of `slots` buffers for the `size` bytes (a multiple of 16) at `source(step)`, for each of `steps`.
 
     It serves the whole block, or each wave separately, and uses the best copies that the target has.
     Call `start()`, then enter `with ring.take(step) as data` for every step in order.
     """
     chip = target()
-    kind = BulkRing if chip.has("copy_bulk") else AsyncRing if chip.has("copy_async") else PlainRing
-    return (DirectRing if per_wave and kind is PlainRing else kind)(source, as_value(steps), size, slots, per_wave)
+    kind: type[Ring] = DirectRing if per_wave else PlainRing
+    if chip.has("copy_async"):
+        kind = BulkRing if chip.has("copy_bulk") else AsyncRing
+    return kind(lambda step, offset: source(step).cast(u8) + offset, as_value(steps), size, slots, per_wave)
+
+
+def gathering_ring(pieces: Pieces, steps: Index, size: int, slots: int, converts: bool = False) -> Ring:
+    """A block's ring whose steps are put together from pieces of 16 bytes."""
+    kind = AsyncRing if target().has("copy_async") and not converts else PlainRing
+    return kind(pieces, as_value(steps), size, slots, False)
 
 
 def ring_bytes(size: int, slots: int, copies_ahead: bool, *, waves: int = 0) -> int:
@@ -35,7 +45,7 @@ def ring_bytes(size: int, slots: int, copies_ahead: bool, *, waves: int = 0) -> 
 
 
 class Ring:
-    def __init__(self, source: Source, steps: Value, size: int, slots: int, per_wave: bool) -> None:
+    def __init__(self, source: Pieces, steps: Value, size: int, slots: int, per_wave: bool) -> None:
         self.source, self.steps, self.size, self.slots, self.per_wave = source, steps, size, slots, per_wave
         self.team = target().wave if per_wave else block_threads()
         self.member = lane_index() if per_wave else thread_index()
@@ -71,6 +81,8 @@ class Ring:
         return self.buffers + self.slot(step) * self.size
 
     def meet(self) -> None:
+        if target().has("publish_to_copy_engine"):  # Hopper's copy engine and matrix unit need this to see our writes.
+            run("publish_to_copy_engine")
         (wave_barrier if self.per_wave else barrier)()
 
     def pieces(self) -> Iterator[tuple[Value, Value | bool]]:
@@ -92,13 +104,12 @@ class BulkRing(Ring):
                 run("create_signal", (self.filled + slot).address, 1)
                 if not self.per_wave:
                     run("create_signal", (self.drained + slot).address, self.team // target().wave)
-            run("publish_to_copy_engine")
         self.meet()
 
     def request(self, step: Value) -> None:
         signal = (self.filled + self.slot(step)).address
         run("expect_bytes", signal, self.size)
-        run("copy_bulk", self.buffer(step).address, self.source(step).address, self.size, signal)
+        run("copy_bulk", self.buffer(step).address, self.source(step, 0).address, self.size, signal)
 
     def wait(self, signals: Pointer, step: Value) -> None:
         run("await_signal", (signals + self.slot(step)).address, step.to(u32) // self.slots & 1)
@@ -128,12 +139,16 @@ class BulkRing(Ring):
 class AsyncRing(Ring):
     """Every thread copies its pieces asynchronously, one group of copies a step."""
 
+    def allocate(self) -> None:
+        self.slots = max(self.slots, 2)
+        super().allocate()
+
     def request(self, step: Value) -> None:
         with when(step < self.steps):
-            buffer, source = self.buffer(step), self.source(step).cast(u8)
+            buffer = self.buffer(step)
             for offset, exists in self.pieces():
                 with when(exists):
-                    run("copy_async", (buffer + offset).address, (source + offset).address)
+                    run("copy_async", (buffer + offset).address, self.source(step, offset).address)
         run("commit_copies")
 
     def start(self) -> None:
@@ -155,8 +170,9 @@ class PlainRing(Ring):
         super().allocate()
 
     def fetch(self, step: Value) -> None:
-        source = self.source(smaller(step, self.steps - 1)).cast(u8)
-        self.fetched = [(source + smaller(offset, self.size - 16)).cast(u32).load(4) for offset, _ in self.pieces()]
+        step = smaller(step, self.steps - 1)
+        found = [self.source(step, smaller(offset, self.size - 16)) for offset, _ in self.pieces()]
+        self.fetched = [piece.cast(u32).load(4) if isinstance(piece, Pointer) else piece.view(u32) for piece in found]
 
     def deposit(self, step: Value) -> None:
         for (offset, exists), piece in zip(self.pieces(), self.fetched):
@@ -184,4 +200,4 @@ class DirectRing(Ring):
         pass
 
     def acquire(self, step: Value) -> Pointer:
-        return self.source(step).cast(u8)
+        return self.source(step, 0)

@@ -152,13 +152,13 @@ class Variable(Value):
         emit("write", None, self, as_value(value, self.dtype).to(self.dtype).spread(self.lanes))
         return self
 
-    def __iadd__(self, other: Number) -> Self:
+    def __iadd__(self, other: Number) -> Self:  # type: ignore[misc]
         return self.set(self + other)
 
-    def __isub__(self, other: Number) -> Self:
+    def __isub__(self, other: Number) -> Self:  # type: ignore[misc]
         return self.set(self - other)
 
-    def __imul__(self, other: Number) -> Self:
+    def __imul__(self, other: Number) -> Self:  # type: ignore[misc]
         return self.set(self * other)
 
 

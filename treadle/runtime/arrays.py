@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -122,7 +122,7 @@ class _Native(Library):
 
 class _Own(_Native):
     def look(self, array: Array, kept: list[Any]) -> tuple[int, Any]:
-        return array.buffer.address, (array.device.name, array.dtype, array.shape, None)
+        return array.buffer.address, (array.device.home, array.dtype, array.shape, None)
 
     def is_writable(self, array: Any) -> bool:
         return True
@@ -192,30 +192,32 @@ class _CuPy(_Native):
         return array, array.data.ptr
 
 
-NUMPY = _NumPy()
+NUMPY, OWN = _NumPy(), _Own()
 
 
 def _package(array: Any) -> str:
     return type(array).__module__.partition(".")[0]
 
 
-@cache
-def library_of(kind: type) -> Library | None:
+def _library_of(kind: type) -> Library | None:
     """The library whose arrays have this type, if they are arrays."""
     if issubclass(kind, np.ndarray):
         return NUMPY
     if kind is Array:
-        return _Own()
+        return OWN
     if not hasattr(kind, "__dlpack__"):
         return None
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
 
 
+library_of: Callable[[type], Library | None] = cache(_library_of)
+
+
 def host_view(array: Any) -> np.ndarray:
-    """A host array of any library as a NumPy array over the same memory, or a copy of one of Treadle's own."""
+    """A host array of any library as a NumPy array over the same memory."""
     library = library_of(type(array))
-    if library is None or library is NUMPY or isinstance(array, Array):
+    if library is None or library is NUMPY:
         return np.asarray(array)
     kept: list[Any] = [array]
     address, form = library.look(array, kept)

@@ -71,7 +71,7 @@ class Cpu(Device):
         )
         self.memory_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         word = np.zeros(1, np.int32)
-        self.fault, self.fault_address = memoryview(word), word.ctypes.data
+        self.fault, self.fault_address = word.data, word.ctypes.data
         self._pool: pool.Pool | None = None
         os.register_at_fork(after_in_child=self._forget_threads)
 

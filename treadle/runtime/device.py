@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -53,7 +53,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Step:
-    """One launch. Each argument is (slot, number): the address in that slot plus the number, or with no slot, itself."""
+    """One launch. Each argument is (slot, number): that slot's address plus the number, or with no slot, itself."""
 
     function: Function
     blocks: int
@@ -68,7 +68,7 @@ class Program(ABC):
         arguments = [argument for step in steps for argument in step.arguments]
         self.words = np.array([number for _, number in arguments] + [0], np.int64)
         self.starts = np.cumsum([0] + [len(step.arguments) for step in steps]).tolist()
-        self._view = memoryview(self.words)
+        self._view = self.words.data
         self._uses: dict[int, list[tuple[int, int]]] = {}
         for place, (slot, number) in enumerate(arguments):
             if slot is not None:
@@ -105,11 +105,16 @@ class Device(ABC):
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._functions: dict[Hashable, Function] = {}
+        self._functions: dict[Schedule, Function] = {}
         self._scratch: dict[int, Buffer] = {}
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def home(self) -> str:
+        """Where its arrays live. Every CPU target shares the host's memory."""
+        return "cpu" if self.is_host else self.name
 
     @property
     def description(self) -> str:
@@ -147,6 +152,10 @@ class Device(ABC):
         buffer = self.allocate(source.nbytes)
         self.write(buffer.address, np.ascontiguousarray(source), stream)
         return buffer
+
+    def borrow(self, source: np.ndarray) -> Buffer:
+        """A contiguous host array for kernels to read: the array itself, if they can."""
+        return Buffer(source.ctypes.data, source.nbytes, source) if self.is_host else self.upload(source)
 
     def scratch(self, size: int, stream: int = 0) -> Buffer:
         """Memory for one program's intermediates. Programs on a stream take turns, so they share it."""

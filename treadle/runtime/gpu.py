@@ -74,7 +74,7 @@ class Gpu(Device):
 
     def open_fault_word(self) -> None:
         word, self.fault_address = self.mapped_words(1)
-        self.fault = memoryview(word).cast("B").cast("i")
+        self.fault = word.data.cast("B").cast("i")
 
     def when_dropped(self, owner: object, undo: Callable[[Any], None], handle: Any) -> None:
         def finish() -> None:

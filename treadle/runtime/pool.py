@@ -63,7 +63,7 @@ def _launches(job: Pointer) -> Iterator[tuple[Value, Value, Callable[[Value, Ind
     """A job is a count, then a function, its arguments and its number of blocks for each launch."""
     for launch in loop(job[0]):
         function, arguments, blocks = (job + 1 + 3 * launch).aligned(8).load(3)
-        yield launch, blocks, lambda block, fresh: call(function, arguments, block, parameter("scratch"), fresh)  # noqa: B023
+        yield launch, blocks, lambda block, fresh: call(function, arguments, block, parameter("scratch"), fresh)
 
 
 def _work(control: Pointer) -> None:
@@ -137,7 +137,7 @@ class Pool:
         self._kept: list[np.ndarray] = []
         (address, names), self._follow = entries
         self._lead, self._words = NativeKernel(address), self._arguments(names, 0)
-        self._address, self._view = self._words.ctypes.data, memoryview(self._words)
+        self._address, self._view = self._words.ctypes.data, self._words.data
         self._job, self._team = names.index("job"), names.index("workers")
         self._wake = threading.Condition()
         self._asleep, self._busy, self._started = 0, False, False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import queue
@@ -80,6 +81,7 @@ def compile_all(
 
 
 def serve() -> None:
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(pickle.load(sys.stdin.buffer).binary(), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            pickle.dump(pickle.load(sys.stdin.buffer).binary(), sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -48,7 +48,21 @@ def _await_copies(pending: int) -> Instruction:
     return _effect(f"cp.async.wait_group {pending};", meaning=lambda machine: machine.await_copies(pending))
 
 
+@cache
+def _load_matrices(turned: bool) -> Instruction:
+    """Four 8 x 8 matrices of 16-bit values. Lane i names row i % 8 of matrix i // 8, and gets two values of each."""
+
+    def meaning(machine: Machine, addresses: np.ndarray) -> np.ndarray:
+        matrices = machine.read_now(addresses, 16).view(np.uint16).reshape(-1, 4, 8, 8)
+        pairs = np.ascontiguousarray(matrices.swapaxes(-1, -2) if turned else matrices).view(np.uint32)
+        return pairs.reshape(-1, 4, 32).swapaxes(-1, -2)
+
+    spelling = Assembly(f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * turned}.shared.b16 {{r}}, [{{0}}];")
+    return Instruction("ldmatrix", spelling, (SHARED,), (u32, 4), meaning, effects=True, collective=True)
+
+
 _AMPERE = {
+    "load_matrices": _load_matrices,
     "shuffle": Instruction(
         "shfl.idx",
         Intrinsic("llvm.nvvm.shfl.sync.idx.i32(i32 -1, {0}, {1}, i32 31)"),
@@ -104,7 +118,7 @@ _HOPPER = {
         lambda machine, *x: machine.await_signal(*x),
         effects=True,
     ),
-    "publish_to_copy_engine": _effect("fence.proxy.async;"),
+    "publish_to_copy_engine": _effect("fence.proxy.async.shared::cta;"),
     "copy_bulk": _effect(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{0}], [{1}], {2}, [{3}];",
         SHARED,
@@ -130,21 +144,25 @@ def _mma(dtype: DType) -> Matrix:
 
 
 @cache
-def _warpgroup_multiply(dtype: DType, columns: int) -> Instruction:
+def _warpgroup_multiply(dtype: DType, columns: int, turned: bool = False) -> Instruction:
     """Four waves each multiply their own A, laid out as for mma, by one B in shared memory.
 
     The descriptor names 16 depths of `columns` rows of 128 bytes, whose 16-byte pieces are swizzled by the row.
+    If `turned`, each depth is such a row, and the descriptor also holds the distance between panels of 64 columns.
     """
 
     def meaning(machine: Machine, c: np.ndarray, a: np.ndarray, descriptor: np.ndarray) -> np.ndarray:
         start = (descriptor[..., :1, :] & 0x3FFF).astype(np.int64) << 4
         start = start[:1] if np.all(start == start.flat[0]) else start  # Waves that share a B read it once.
-        addresses = start + 128 * np.arange(columns) + 2 * np.arange(16)[:, None]
+        column, depth, panel = np.arange(columns), np.arange(16)[:, None], (int(descriptor.flat[0]) >> 16 & 0x3FFF) << 4
+        addresses = start + (
+            column // 64 * panel + 2 * (column % 64) + 128 * depth if turned else 128 * column + 2 * depth
+        )
         b = machine.read(addresses ^ addresses >> 3 & 0x70, dtype.numpy).astype(np.float64)
         return add_to_fragments(c, gather_matrix(a, _a, (16, 16)) @ b, _a)
 
     name, sums = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}", (f32, columns // 2)
-    spelling = Assembly(name + " {r}, {1}, {2}, 1, 1, 1, 0;", in_place=True)
+    spelling = Assembly(name + f" {{r}}, {{1}}, {{2}}, 1, 1, 1, {int(turned)};", in_place=True)
     return Instruction(name, spelling, (sums, (dtype, 8), (u64, 1)), sums, meaning, effects=True, collective=True)
 
 
@@ -184,7 +202,7 @@ def nvidia(name: str) -> Target:
         processors=processors,
         bandwidth=bandwidth,
         flops=flops,
-        features=frozenset(["f16", "bf16"]),
+        features=frozenset(["f16", "bf16", "subnormal-matrix"]),
         records=records,
         matrices={dtype: _mma(dtype) for dtype in (f16, bf16)},
     )

@@ -167,6 +167,11 @@ class BlockMachine:
             self._reads.add(touch)
         return shared.data.gather(addresses.ravel(), size, size).view(dtype).reshape(addresses.shape)
 
+    def read_now(self, addresses: np.ndarray, size: int) -> np.ndarray:
+        """Each thread's `size` bytes of shared memory."""
+        self.shared.read(self._touch(addresses.ravel(), size, size))
+        return self.shared.data.gather(addresses.ravel(), size, size).reshape(*addresses.shape[:-1], size)
+
     def commit_reads(self) -> None:
         self._reads.commit(self.mask.waves + self.ordering.size)
 

@@ -1,0 +1,180 @@
+"""Attention's route table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from treadle.lang import DType, Target, bf16, f16, f32, ring_bytes, u8
+from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, AttentionTiling
+from treadle.motifs.attention.products import PANEL
+from treadle.routing import Edge, Offer, Refusal, RouteTable
+
+MOST_SPLITS = 128
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    target: Target
+    #: The powers of two at or above the numbers of sequences, of tokens in each, and of keys that a cache holds.
+    sequences: int
+    tokens: int
+    keys: int
+    group: int
+    kv_heads: int
+    size: int
+    types: tuple[DType, DType, DType]
+    exact: bool
+    #: The number of splits, if the caller chose it.
+    splits: int | None
+
+    def __str__(self) -> str:
+        heads = f"{self.group * self.kv_heads}/{self.kv_heads} heads of {self.size}"
+        return f"T<={self.tokens} S<={self.keys} {heads}, {self.types[1]} cache on {self.target.name}"
+
+    @property
+    def operand_type(self) -> DType:
+        return bf16 if self.types[1] is bf16 else f16
+
+
+@dataclass(frozen=True)
+class AttentionSetting:
+    """A block's rows, the keys that it takes in a step, and what else the schedule needs."""
+
+    rows: int
+    keys: int
+    threads: int
+    tiling: AttentionTiling | None = None
+    splits: int = 1
+    #: On a CPU: the rows in a register tile.
+    width: int = 0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.tiling or f'{self.rows} rows by {self.keys} keys'}{f', {self.splits} splits' * (self.splits > 1)}"
+        )
+
+
+#: A schedule's setting for a problem, and the rate of its arithmetic as a share of the target's f32 rate.
+Choice = Callable[[AttentionProblem], tuple[AttentionSetting, float]]
+
+
+def _vector(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
+    target, most = problem.target, 8 if problem.size <= 128 and not problem.target.is_gpu else 4
+    tiles = -(-problem.group // most)
+    keys = 4 if target.is_gpu else target.lanes
+    return AttentionSetting(
+        -(-problem.group // tiles), keys, 4 * target.wave if target.is_gpu else 1
+    ), 0.15 if target.is_gpu else 0.3
+
+
+def _suits_matrix_units(problem: AttentionProblem) -> bool:
+    """They need two like caches of 16 bits or less, and they round the queries and the weights."""
+    _, k, v = problem.types
+    narrow = k is v and k is not f32 and problem.operand_type in problem.target.matrices
+    return narrow and not problem.exact and problem.size % 8 == 0 and problem.size <= 256
+
+
+def _in_f32(problem: AttentionProblem, rows: int) -> tuple[AttentionSetting, float]:
+    """Many rows without matrix units: a GPU reads each key for more rows, and a CPU turns its lanes across them."""
+    target = problem.target
+    if target.is_gpu:
+        return AttentionSetting(min(rows, 8 if problem.size <= 256 else 4), 2, 4 * target.wave), 0.16
+    width = target.lanes * min(-(-rows // target.lanes), target.registers // 8 + (target.registers == 16))
+    return AttentionSetting(width * max(1, rows // width), 64, 1, width=width), 0.75 * rows / (rows + 24)
+
+
+def _fitted(problem: AttentionProblem, tiling: AttentionTiling) -> AttentionSetting:
+    """Shrinks a tiling until its rings, queries and results fit shared memory."""
+    target, columns = problem.target, -(-problem.size // PANEL) * PANEL
+    while True:
+        rows, keys = tiling.waves_m * WAVE_ROWS, tiling.waves_k * tiling.keys
+        ring = ring_bytes(4 * keys * columns, tiling.slots, target.has("copy_async"))
+        waves = tiling.waves_m * tiling.waves_k
+        needed = max(ring + rows * (2 * columns + 4) + waves * 2048 + 1024, waves * WAVE_ROWS * 4 * (columns + 4))
+        if needed <= target.shared_bytes:
+            return AttentionSetting(
+                rows,
+                keys,
+                waves * target.wave,
+                replace(tiling, residency=min(tiling.residency, target.shared_bytes // needed)),
+            )
+        if tiling.slots > 2:
+            tiling = replace(tiling, slots=tiling.slots - 1)
+        elif tiling.keys > target.matrices[problem.operand_type].depth:
+            tiling = replace(tiling, keys=tiling.keys // 2)
+        elif waves > 1:
+            tiling = replace(tiling, waves_m=-(-tiling.waves_m // 2), waves_k=-(-tiling.waves_k // 2))
+        else:
+            raise Refusal("no tiling fits shared memory")
+
+
+def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
+    if not _suits_matrix_units(problem):
+        return _in_f32(problem, 6 if problem.target.is_gpu else 16)
+    keys = max(
+        16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
+    )
+    return _fitted(problem, AttentionTiling(1, 4, keys, 3)), 2.5
+
+
+def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
+    target = problem.target
+    if not _suits_matrix_units(problem):
+        return _in_f32(problem, 96)
+    warpgroups, keys = (
+        target.has("warpgroup_multiply"),
+        64 if problem.size <= 128 and problem.types[1] is not u8 else 32,
+    )
+    return _fitted(
+        problem, AttentionTiling(4, 1, keys, 2, warpgroups, 2 if problem.size <= 128 else 1)
+    ), 8 if warpgroups else 4
+
+
+def _offers(choose: Choice, split: bool) -> Callable[[AttentionProblem], list[Offer]]:
+    def offers(problem: AttentionProblem) -> list[Offer]:
+        target, (setting, share) = problem.target, choose(problem)
+        if problem.splits is not None and split != (problem.splits > 1):
+            raise Refusal(f"splits={problem.splits} was asked for")
+        blocks = problem.sequences * problem.kv_heads * -(-problem.tokens * problem.group // setting.rows)
+        places = target.processors * (2 if target.is_gpu else 1)
+        wanted = (places if target.is_gpu else 4 * places) // blocks
+        splits = problem.splits or (min(wanted, problem.keys // 128, MOST_SPLITS) if split else 1)
+        if split and splits < 2:
+            raise Refusal("there are enough blocks, or too few keys, without splitting")
+        elements = 2 * problem.keys * problem.size / splits
+        arithmetic = 2 * setting.rows * elements / (share * target.flops / places)
+        loading = (
+            elements
+            * problem.types[1].size
+            / (target.bandwidth / places * (2.5 if blocks * splits < places / 2 and target.is_gpu else 1))
+        )
+        rounds = -(-blocks * splits // places)
+        return [
+            Offer(
+                target.launch_seconds + rounds * (max(arithmetic, loading) + min(arithmetic, loading) / 2),
+                replace(setting, splits=splits),
+            )
+        ]
+
+    return offers
+
+
+_FAMILIES: dict[str, Choice] = {"vector": _vector, "skinny": _skinny, "tiled": _tiled}
+
+ATTENTION: RouteTable[AttentionProblem] = RouteTable(
+    "attention",
+    "queries",
+    "published",
+    [
+        *(
+            Edge(f"attend_{name}", "queries", "published", _offers(choose, False), name)
+            for name, choose in _FAMILIES.items()
+        ),
+        *(
+            Edge(f"split_{name}", "queries", "split partials", _offers(choose, True), name)
+            for name, choose in _FAMILIES.items()
+        ),
+        Edge("merge", "split partials", "published", lambda problem: [Offer(problem.target.launch_seconds)]),
+    ],
+)

@@ -1,0 +1,134 @@
+"""Attention for a few rows, on any target: lanes run along the head, and each key is read once for all the rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treadle.lang import (
+    Index,
+    Pointer,
+    Value,
+    across_lanes,
+    await_predecessor,
+    barrier,
+    block_threads,
+    f32,
+    fma,
+    fold,
+    join,
+    larger,
+    loop,
+    select,
+    shared,
+    smaller,
+    target,
+    thread_index,
+    variable,
+    when,
+    zeros,
+)
+from treadle.motifs.attention.scene import Scene, Work
+from treadle.motifs.attention.softmax import OnlineSoftmax, Partial, Partials
+
+
+@dataclass(frozen=True)
+class VectorAttention:
+    """A *team* of threads covers a head, and takes `keys` keys a step. Teams merge at the end."""
+
+    scene: Scene
+    rows: int
+    keys: int
+    threads: int
+    name, residency = "attend_vector", 1
+
+    def body(self) -> None:
+        await_predecessor()
+        scene, keys = self.scene, self.keys
+        lanes = math.gcd(scene.size, 8 if target().is_gpu else target().lanes)
+        team = min(1 << (scene.size // lanes - 1).bit_length(), target().wave)
+        teams, my_team = self.threads // team, thread_index() // team
+        starts = [
+            thread_index() % team * lanes + first if team > 1 else first for first in range(0, scene.size, team * lanes)
+        ]
+        whole = scene.size % (team * lanes) == 0
+        columns = starts if whole else [smaller(start, scene.size - lanes) for start in starts]
+
+        work = Work(scene, self.rows, teams * keys)
+        queries = [work.query(row) for row in range(self.rows)]
+        q = [
+            [
+                select(whole or start < scene.size, work.q(query, column, lanes), 0.0)
+                for start, column in zip(starts, columns)
+            ]
+            for query in queries
+        ]
+        softmaxes = [OnlineSoftmax(1, keys) for _ in queries]
+        sums = [[variable(zeros(f32, lanes)) for _ in columns] for _ in queries]
+        for step in loop(work.steps):
+            first = work.low + (step * teams + my_team) * keys
+            products: list[list[Value]] = [[] for _ in queries]
+            for key in range(keys):
+                self.prefetch(work, first + key + 2 * teams * keys, columns)
+                totals = [zeros(f32, lanes) for _ in queries]
+                for piece, column in enumerate(columns):
+                    k = work.cached(scene.k, first + key, column, lanes)
+                    totals = [fma(own[piece], k, total) for own, total in zip(q, totals)]
+                for row, total in zip(products, totals):
+                    row.append(total)
+            weights, shrinks = [], []
+            for query, softmax, row in zip(queries, softmaxes, products):
+                where = [query] * keys, first, range(keys)
+                logits = work.bounded(
+                    work.logits(across_lanes(sum_each(row), lanes=team) * work.factor, *where), *where
+                )
+                shrinks.append(softmax.advance(fold(logits, larger)))
+                weights.append(list(softmax.weights(logits)))
+            for piece, column in enumerate(columns):
+                totals = [own[piece] * shrink for own, shrink in zip(sums, shrinks)]
+                for key in range(keys):
+                    v = work.cached(scene.v, first + key, column, lanes)
+                    totals = [fma(v, own[key], total) for own, total in zip(weights, totals)]
+                for own, total in zip(sums, totals):
+                    own[piece].set(total)
+
+        partials = Partials(scene.size)
+        memory = shared(f32, teams * self.rows * partials.pitch)
+        for place, softmax in enumerate(softmaxes):
+            record = memory + (my_team * self.rows + place) * partials.pitch
+            for start, total in zip(starts, sums[place]):
+                with when(whole or start < scene.size):
+                    (record + start).store(total)
+            with when(thread_index() % team == 0):
+                partials.store_state(record, softmax.top.get(), fold(softmax.total.get()))
+        deliver_merged(work, partials, memory, teams, self.rows)
+
+    def prefetch(self, work: Work, key: Value, columns: Sequence[Index]) -> None:
+        """Keys of one head are far apart, which a CPU's own prefetcher does not follow."""
+        for cache in (self.scene.k, self.scene.v) if not target().is_gpu else ():
+            for line in range(0, self.scene.size, 64 // cache.dtype.size):
+                cache.address(work.batch, key, work.kv_head, line).prefetch()
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """Lane i is the sum of the lanes of vector i. Pairs of vectors fold together, so no add is wasted."""
+    lanes, level = vectors[0].lanes, list(vectors)
+    if len(level) != lanes or target().is_gpu:
+        return join(fold(vector) for vector in level)
+    for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
+        own = [lane + lanes * bool(lane & block) for lane in range(lanes)]
+        pairs = [join(pair) for pair in zip(level[::2], level[1::2])]
+        level = [pair[own] + pair[[lane ^ block for lane in own]] for pair in pairs]
+    return level[0]
+
+
+def deliver_merged(work: Work, partials: Partials, memory: Pointer, parts: int, rows: int) -> None:
+    """The block merges `parts` partial results for each of its rows, and delivers them."""
+    barrier()
+    lanes = work.scene.lanes(target().lanes)
+    across = work.scene.size // lanes
+    for item in loop(thread_index(), rows * across, block_threads()):
+        row, column = item // across, item % across * lanes
+        own = [partials.load(memory + (part * rows + row) * partials.pitch, column, lanes) for part in range(parts)]
+        work.deliver(work.query(row), column, Partial.merged(own))

@@ -1,0 +1,108 @@
+"""How a weight format is described: where its bits lie in a block, and what they mean.
+
+A weight is `scale * (code - zero) + offset`, or with a codebook `scale * codebook[code]`. The repacking kernel,
+every matmul route, `dequantize` and `quantize` are all derived from that one description.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import unknown
+from treadle.lang import DType, bf16, f16, f32
+
+
+def bits(byte: int, first: int = 0, count: int = 8) -> list[int]:
+    """`count` bits of a block, from bit `first` of a byte, lowest first."""
+    return list(range(8 * byte + first, 8 * byte + first + count))
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """A number for every `every` weights. `locate(i)` lists the bits of a block's i-th one, lowest first."""
+
+    every: int
+    locate: Callable[[int], Iterable[int]]
+    #: "unsigned", "signed" (two's complement) or "f16".
+    kind: str = "unsigned"
+
+    @cached_property
+    def width(self) -> int:
+        return len(list(self.locate(0)))
+
+
+def half(byte: int, every: int) -> Field:
+    return Field(every, lambda index: bits(byte + 2 * index, 0, 16), "f16")
+
+
+@dataclass(frozen=True, eq=False)
+class Format:
+    """`block` weights in `size` bytes. Making one registers it under its name."""
+
+    name: str
+    block: int
+    size: int
+
+    def __post_init__(self) -> None:
+        FORMATS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dense(Format):
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantised(Format):
+    codes: Field
+    fields: Mapping[str, Field]
+    #: Functions of a namespace of the fields as floats, written so that they work on arrays and on traced values.
+    scale: Callable[[Any], Any]
+    offset: Callable[[Any], Any] | None = None
+    zero: int = 0
+    #: Sixteen signed bytes.
+    codebook: tuple[int, ...] | None = None
+    #: Chooses the fields for blocks of floats, shaped [blocks, block]. Without it, the format can only be read.
+    fit: Callable[[np.ndarray], Mapping[str, np.ndarray]] | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def group(self) -> int:
+        """How many weights share a scale and an offset."""
+        return min(field.every for field in self.fields.values())
+
+    @cached_property
+    def byte_bits(self) -> int:
+        """Kernels see each code as an unsigned byte of this many bits, from which `byte_zero` is taken."""
+        return (max(self.codebook) - min(self.codebook)).bit_length() if self.codebook else self.codes.width
+
+    @cached_property
+    def byte_zero(self) -> int:
+        if self.codebook:
+            return 128 if self.byte_bits == 8 else -min(self.codebook)
+        return self.zero + (self.codes.kind == "signed" and 1 << self.codes.width - 1)
+
+    def affine(self, fields: Mapping[str, Any]) -> tuple[Any, Any]:
+        """The scale, and the offset or None."""
+        named = SimpleNamespace(**fields)
+        return self.scale(named), self.offset and self.offset(named)
+
+
+FORMATS: dict[str, Format] = {}
+DENSE = {dtype: Dense(dtype.name, 1, dtype.size, dtype) for dtype in (f32, f16, bf16)}
+
+
+def find_format(name: str | Format) -> Format:
+    if isinstance(name, Format):
+        return name
+    if str(name).lower() not in FORMATS:
+        raise unknown("weight format", name, FORMATS)
+    return FORMATS[name.lower()]

@@ -1,0 +1,136 @@
+"""The packed order of a format on a device. One packed copy serves every route.
+
+Weights lie in *tiles* of 16 rows. Each row of a tile is cut into *strips* (one on a CPU, four on a GPU), and a
+lane owns whole strips: it alone holds their codes and scales, so decoding needs no exchange between lanes.
+A strip's bits are cut into *units*, and the same unit of all the strips lies together, so that neighbouring
+lanes load neighbouring memory. No bit is added or lost.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+
+from treadle.motifs.formats.description import Dense, Format, Quantised
+
+TILE_ROWS = 16
+#: A packed bit is a bit of the row's own bytes, counted from the tile's first column, and whether it is inverted.
+Bit = tuple[int, bool] | None
+
+
+@dataclass(eq=False)
+class Unit:
+    size: int
+    bits: list[list[Bit]]  # For each strip of a row; or just one list, if the row's strips share the unit.
+    start: int = 0
+
+
+@dataclass(eq=False)
+class Section:
+    """A string of bits for each strip, or for each row, cut into units."""
+
+    units: list[Unit]
+    per_row: bool
+
+    def find(self, bit: int) -> tuple[Unit, int]:
+        """The unit that holds a bit, and the bit's place in it."""
+        for unit in self.units:
+            if bit < 8 * unit.size:
+                return unit, bit
+            bit -= 8 * unit.size
+        raise IndexError(bit)
+
+
+@dataclass(eq=False)
+class Layout:
+    format: Format
+    #: Strips in a row of a tile, and weights in a strip.
+    parts: int
+    strip: int
+    #: Which of four neighbouring weights each byte of a word holds.
+    byte_order: tuple[int, ...]
+    sections: list[Section] = field(default_factory=list)
+    #: Codes are split into planes of 8, 4, 2 or 1 bits: (bits, first word, place in the code).
+    planes: list[tuple[int, int, int]] = field(default_factory=list)
+    #: Each field's section, and its first bit there.
+    fields: dict[str, tuple[Section, int]] = field(default_factory=dict)
+    tile_bytes: int = 0
+
+    @property
+    def span(self) -> int:
+        """The columns of a tile."""
+        return self.parts * self.strip
+
+    @property
+    def units(self) -> Iterator[tuple[Section, Unit]]:
+        return ((section, unit) for section in self.sections for unit in section.units)
+
+    def add(self, strings: list[list[Bit]], largest: int, per_row: bool = False) -> Section:
+        units, start = [], 0
+        while (left := -(-(len(strings[0]) - start) // 8)) > 0:
+            size = min(largest, 1 << left.bit_length() - 1)
+            units.append(Unit(size, [(string[start:] + [None] * 7)[: 8 * size] for string in strings]))
+            start += 8 * size
+        self.sections.append(Section(units, per_row))
+        return self.sections[-1]
+
+
+def _source_bits(format: Quantised, name: str | None, column: int) -> list[Bit]:
+    """The bits of the code (None) or the field that belongs to a column. Signed codes are stored biased."""
+    field = format.fields[name] if name else format.codes
+    block, index = divmod(column, format.block)
+    places = list(field.locate(index // field.every))
+    flip = field.kind == "signed" and name is None
+    return [(8 * block * format.size + place, flip and place == places[-1]) for place in places]
+
+
+def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
+    strings: list[list[Bit]] = [[] for _ in range(layout.parts)]
+    low = 0
+    for width in (width for width in (8, 4, 2, 1) if format.codes.width & width):
+        layout.planes.append((width, len(strings[0]) // 32, low))
+        for part, string in enumerate(strings):
+            for word in range(layout.strip * width // 32):
+                for byte in layout.byte_order:
+                    for quad in range(word * 8 // width, (word + 1) * 8 // width):
+                        string += _source_bits(format, None, part * layout.strip + 4 * quad + byte)[low : low + width]
+        low += width
+    layout.add(strings, largest)
+
+
+def _add_fields(layout: Layout, format: Quantised, halves: bool, per_row: bool, largest: int) -> None:
+    strings: list[list[Bit]] = [[] for _ in range(1 if per_row else layout.parts)]
+    firsts = {}
+    for name, described in format.fields.items():
+        if (described.kind == "f16") == halves and (described.every >= layout.span) == per_row:
+            firsts[name] = len(strings[0])
+            for part, string in enumerate(strings):
+                for column in range(0, layout.strip, described.every):
+                    string += _source_bits(format, name, part * layout.strip + column)
+    if firsts:
+        section = layout.add(strings, largest, per_row)
+        layout.fields |= {name: (section, first) for name, first in firsts.items()}
+
+
+@cache
+def layout_of(format: Format, on_gpu: bool) -> Layout:
+    """A GPU lane loads 16 bytes at a time. A CPU lane is 32 bits of a vector, or one element that is widened."""
+    if isinstance(format, Dense):
+        layout, size = Layout(format, 4 if on_gpu else 1, 16, ()), 16 * 8 * format.size
+        strings: list[list[Bit]] = [[(part * size + bit, False) for bit in range(size)] for part in range(layout.parts)]
+        layout.add(strings, 16 if on_gpu else format.size)
+    else:
+        assert isinstance(format, Quantised)
+        # Masking alternate bytes of a word then gives a GPU two neighbouring weights as a pair of halves.
+        layout = (
+            Layout(format, 4, 64, (0, 2, 1, 3)) if on_gpu else Layout(format, 1, max(64, format.block), (0, 1, 2, 3))
+        )
+        _add_codes(layout, format, 16 if on_gpu else 4)
+        for halves in (True, False):
+            for per_row in (False, True):
+                _add_fields(layout, format, halves, per_row, 16 if on_gpu else 2 if halves else 4)
+    for _, unit in sorted(layout.units, key=lambda pair: -pair[1].size):
+        unit.start = layout.tile_bytes
+        layout.tile_bytes += TILE_ROWS * len(unit.bits) * unit.size
+    return layout

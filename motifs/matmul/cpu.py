@@ -1,0 +1,236 @@
+"""The CPU's matmul: one register-blocked schedule, whose tiling makes it vector, skinny or tiled.
+
+Each lane of a vector owns one row of the weights, so no sum ever crosses lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from treadle.lang import (
+    Index,
+    Pointer,
+    Value,
+    block_index,
+    borrowed_shared,
+    f32,
+    first_on_this_worker,
+    loop,
+    select,
+    shared,
+    smaller,
+    target,
+    u8,
+    u32,
+    variable,
+    when,
+    zeros,
+)
+from treadle.motifs.formats import Quantised
+from treadle.motifs.formats.layout import TILE_ROWS
+from treadle.motifs.matmul.forms import ByteRows, FloatRows, Sums, Weights
+from treadle.motifs.matmul.prepare import Input, PreparedRows
+from treadle.motifs.matmul.product import Product, Share
+from treadle.motifs.matmul.weights import PackedStrips
+
+
+@dataclass(frozen=True)
+class CpuTiling:
+    #: The register tile: bands of 16 rows, by tokens. Its bands are far apart, so each is a memory stream of its own.
+    streams: int
+    tokens: int
+    #: A task: bands of each stream, by slots.
+    bands: int
+    slots: int
+    #: If not zero, weights are decoded into cache this many columns at a time, and serve all the task's slots.
+    depth: int = 0
+    #: How many bytes ahead each stream is prefetched.
+    ahead: int = 2048
+
+    def __str__(self) -> str:
+        staged = f", staged {self.depth} deep" * bool(self.depth)
+        rows = self.streams * TILE_ROWS
+        return f"registers {rows}x{self.tokens}, tasks {rows * self.bands}x{self.slots}{staged}"
+
+
+@dataclass(frozen=True)
+class CpuMatmul:
+    name: str
+    product: Product
+    tiling: CpuTiling
+    form: FloatRows
+    #: Rows that an earlier launch prepared, or the input itself, which each worker then prepares for itself.
+    activations: PreparedRows | Input
+    threads, residency = 1, 1
+
+    def body(self) -> None:
+        product, tiling = self.product, self.tiling
+        each = tiling.streams * tiling.bands
+        tile, block = block_index() // product.starts(each)[-1], block_index() % product.starts(each)[-1]
+        matrix, used = product.tokens.tile(tile, tiling.slots)
+        sums = shared(f32, (tiling.slots + tiling.tokens) * self.pitch)
+        rows = self.prepared_rows(tile, used)
+        with when(used > 0):
+            for share in product.each_format(block, each, matrix):
+                with borrowed_shared():
+                    (self.staged if tiling.depth else self.direct)(share, rows, used, sums)
+            for segment, index in product.each_segment(block, each):
+                length = -(-segment.bands // tiling.streams)
+                for stream in loop(tiling.streams):
+                    for step in loop(smaller(tiling.bands, length - index * tiling.bands)):
+                        start = sums + (stream * tiling.bands + step) * TILE_ROWS
+                        product.finish(
+                            segment, stream * length + index * tiling.bands + step, 1, tile * tiling.slots, used,
+                            lambda slot, row, lanes: (start + slot * self.pitch + row).load(lanes),
+                        )  # fmt: skip
+
+    @property
+    def pitch(self) -> int:
+        return (self.tiling.streams * self.tiling.bands + 1) * TILE_ROWS
+
+    def prepared_rows(self, tile: Value, used: Value) -> Pointer:
+        if isinstance(self.activations, PreparedRows):
+            return self.activations.row(tile * self.tiling.slots)
+        rows = shared(u8, (self.tiling.slots + self.tiling.tokens) * self.form.row_bytes)
+        with when(first_on_this_worker()):
+            for slot in loop(used):
+                self.activations.write(self.form, slot, rows + slot * self.form.row_bytes, 1)
+        return rows
+
+    def bands_of(self, share: Share) -> tuple[Value, Callable[[Value], list[Value]]]:
+        """How many steps this task takes, and the band of each stream at a step."""
+        tiling = self.tiling
+        length, first = (share.bands + tiling.streams - 1) // tiling.streams, share.index * tiling.bands
+        return smaller(tiling.bands, length - first), lambda step: [
+            smaller(stream * length + first + step, share.bands - 1) for stream in range(tiling.streams)
+        ]
+
+    def strips(self, share: Share, bands: Sequence[Value], step: Value) -> list[Weights]:
+        if isinstance(share.strips, PackedStrips):
+            for band in bands:
+                for line in range(0, share.strips.layout.tile_bytes, 64):
+                    (share.strips.tile(band, step) + self.tiling.ahead + line).prefetch()
+        return [share.strips.strip(band, step, row) for band in bands for row in range(0, TILE_ROWS, target().lanes)]
+
+    def sweep_tokens(
+        self,
+        used: Value,
+        sums: Pointer,
+        resume: Value | None,
+        steps: Index,
+        multiply: Callable[[Sums, Value, Sequence[Index]], Sums],
+    ) -> None:
+        """For each register tile of tokens, runs `multiply` over `steps` and leaves the sums in memory."""
+        tiling, lanes = self.tiling, target().lanes
+        places = [
+            stream * tiling.bands * TILE_ROWS + row
+            for stream in range(tiling.streams)
+            for row in range(0, TILE_ROWS, lanes)
+        ]
+        for first in loop(0, used, tiling.tokens):
+            slots = [first + token for token in range(tiling.tokens)]
+            cells = [
+                [sums + first * self.pitch + (token * self.pitch + place) for token in range(tiling.tokens)]
+                for place in places
+            ]
+            totals = [
+                [
+                    variable(zeros(f32, lanes) if resume is None else select(resume, cell.load(lanes), 0.0))
+                    for cell in row
+                ]
+                for row in cells
+            ]
+            for step in loop(steps):
+                for row, updated in zip(
+                    totals, multiply([[total.get() for total in row] for row in totals], step, slots)
+                ):
+                    for total, value in zip(row, updated):
+                        total.set(value)
+            for row, own in zip(totals, cells):
+                for total, cell in zip(row, own):
+                    cell.store(total)
+
+    def activations_at(self, rows: Pointer, slots: Sequence[Index], column: Index) -> list[Pointer]:
+        first = rows + slots[0] * self.form.row_bytes + self.form.offset(column)
+        return [first + token * self.form.row_bytes for token in range(len(slots))]
+
+    def direct(self, share: Share, rows: Pointer, used: Value, sums: Pointer) -> None:
+        """Few tokens: weights are decoded in registers as they stream past."""
+        span, (count, bands_at) = share.strips.layout.span, self.bands_of(share)
+        for index in loop(count):
+            bands = bands_at(index)
+
+            def multiply(totals: Sums, step: Value, slots: Sequence[Index]) -> Sums:
+                strips = self.strips(share, bands, step)
+                return self.form.multiply(totals, strips, self.activations_at(rows, slots, step * span), span)
+
+            self.sweep_tokens(used, sums + index * TILE_ROWS, None, share.strips.steps, multiply)
+
+    def staged(self, share: Share, rows: Pointer, used: Value, sums: Pointer) -> None:
+        """Many tokens: a stretch of weights is decoded once, and stays in the first cache while they all pass."""
+        layout, form, (count, bands_at) = share.strips.layout, self.form, self.bands_of(share)
+        format = layout.format if isinstance(form, ByteRows) and isinstance(layout.format, Quantised) else None
+        panels = self.tiling.streams * TILE_ROWS // target().lanes
+        stage = Stage(format, form.step, panels, self.tiling.depth)
+        depth, pieces = self.tiling.depth // layout.span, layout.span // form.step
+        for first in loop(0, share.strips.steps, depth):
+            steps = smaller(depth, share.strips.steps - first)
+            for index in loop(count):
+                bands = bands_at(index)
+                for step in loop(steps):
+                    for panel, strip in enumerate(self.strips(share, bands, first + step)):
+                        for piece in range(pieces):
+                            stage.part(step * pieces + piece, panel).fill(strip, piece * form.step)
+
+                def multiply(totals: Sums, piece: Value, slots: Sequence[Index]) -> Sums:
+                    at = self.activations_at(rows + form.offset(first * layout.span), slots, piece * form.step)
+                    return form.multiply(totals, [stage.part(piece, panel) for panel in range(panels)], at, form.step)
+
+                self.sweep_tokens(used, sums + index * TILE_ROWS, first > 0, steps * pieces, multiply)
+
+
+class Stage:
+    """Decoded weights: f32 values, or for a quantised `format`, codes as bytes with f32 scales and offsets."""
+
+    def __init__(self, format: Quantised | None, columns: int, panels: int, depth: int) -> None:
+        self.format, self.columns, self.panels = format, columns, panels
+        self.groups = max(columns // format.group, 1) if format else 0
+        self.vectors = columns // 4 + self.groups * (1 + bool(format.offset)) if format else columns
+        self.memory = shared(f32, depth // columns * panels * self.vectors * target().lanes).aligned(64)
+
+    def part(self, piece: Index, panel: int) -> StagedPart:
+        size = self.vectors * target().lanes
+        return StagedPart(self, self.memory + piece * (self.panels * size) + panel * size)
+
+
+@dataclass(frozen=True, eq=False)
+class StagedPart:
+    stage: Stage
+    memory: Pointer
+
+    @property
+    def format(self) -> Quantised:
+        assert self.stage.format is not None
+        return self.stage.format
+
+    def fill(self, strip: Weights, first: int) -> None:
+        columns = range(first, first + self.stage.columns)
+        if self.stage.format is None:
+            vectors = [strip.weight(column) for column in columns]
+        else:
+            pairs = [strip.affine(column // self.format.group) for column in columns[:: self.format.group]]
+            vectors = [strip.quad(column // 4).view(f32) for column in columns[::4]] + [scale for scale, _ in pairs]
+            vectors += [offset for _, offset in pairs if offset is not None]
+        for place, vector in enumerate(vectors):
+            (self.memory + place * vector.lanes).store(vector)
+
+    def weight(self, column: int) -> Value:
+        return (self.memory + column * target().lanes).load(target().lanes)
+
+    def quad(self, index: int) -> Value:
+        return self.weight(index).view(u32)
+
+    def affine(self, group: int) -> tuple[Value, Value | None]:
+        place = self.stage.columns // 4 + group
+        return self.weight(place), self.weight(place + self.stage.groups) if self.format.offset else None

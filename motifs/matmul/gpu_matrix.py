@@ -1,0 +1,213 @@
+"""The GPU's matmul for more than one token, skinny or tiled according to its tiling.
+
+The block shares a ring of activations. Each wave streams its own bands of weights, widens them in registers,
+and multiplies them by all of the tile's tokens. Sums then pass through shared memory, so that the epilogue
+works on whole runs of a row whatever the matrix unit's layout is.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from treadle.lang import (
+    Index,
+    Pointer,
+    Value,
+    await_predecessor,
+    barrier,
+    block_index,
+    borrowed_shared,
+    f32,
+    i32,
+    i64,
+    loop,
+    parameter,
+    pointer,
+    ring,
+    shared,
+    smaller,
+    thread_index,
+    wave_index,
+    when,
+)
+from treadle.motifs.formats.layout import TILE_ROWS
+from treadle.motifs.matmul.multipliers import DEPTH, MULTIPLIERS, PARTS, Multiplier, Widener
+from treadle.motifs.matmul.product import Product, ReadSums, Share
+from treadle.motifs.matmul.stages import PreparedStages
+from treadle.motifs.matmul.streams import stream, take_all
+
+#: Blocks visit this many tiles of tokens for each stretch of weights, which then comes from the cache.
+_NEIGHBOURS = 8
+
+
+@dataclass(frozen=True)
+class MatrixTiling:
+    multiplier: str
+    tokens: int
+    #: Bands for each wave; a block's waves across the bands, and along the columns.
+    bands: int
+    waves_n: int
+    waves_k: int
+    #: Blocks that divide the columns between them.
+    splits: int
+    #: Stages in a step of the activations' ring, its depth, and the depth of the weights' rings.
+    stages: int
+    slots: int
+    weight_slots: int
+
+    @property
+    def rows(self) -> int:
+        return self.waves_n * self.bands * TILE_ROWS
+
+    @property
+    def pitch(self) -> int:
+        """The padding spreads a wave's sums over the banks."""
+        return self.rows + 4
+
+    def __str__(self) -> str:
+        split = f", {self.splits} splits" * (self.splits > 1)
+        return (
+            f"{self.rows}x{self.tokens} by {self.multiplier}, {self.waves_n}x{self.waves_k} waves{split}, "
+            f"slots {self.slots}x{self.stages} and {self.weight_slots}"
+        )
+
+
+@dataclass(frozen=True)
+class MatrixMatmul:
+    name: str
+    product: Product
+    tiling: MatrixTiling
+    activations: PreparedStages
+    #: The parameters that count the tiles of slots, and that point at room for the splits' sums.
+    tiles: str
+    partials: str | None
+    threads: int
+    residency = 1
+
+    def body(self) -> None:
+        product, tiling = self.product, self.tiling
+        each = tiling.waves_n * tiling.bands
+        blocks = product.starts(each)[-1]
+        tile, block, split = self.place(blocks)
+        if not product.is_early:
+            await_predecessor()
+        matrix, used = product.tokens.tile(tile, tiling.tokens)
+        with when(used > 0):
+            factors = shared(f32, tiling.tokens + tiling.rows + 1)
+            multiplier = MULTIPLIERS[tiling.multiplier][0](self.activations.order, tiling.bands, tiling.tokens)
+            for share in product.each_format(block, each, matrix):
+                with borrowed_shared():
+                    self.multiply(multiplier, share, tile, split, factors)
+            sums = self.gather_sums(multiplier)
+
+            def own(slot: Index, row: Index, lanes: int) -> Value:
+                first = sums + slot * tiling.pitch + row
+                parts = [(first + wave * tiling.tokens * tiling.pitch).load(lanes) for wave in range(tiling.waves_k)]
+                return sum(parts[1:], parts[0])
+
+            last, total = (
+                (True, own) if self.partials is None else self.meet(own, tile * blocks + block, split, used, factors)
+            )
+
+            def read(slot: Index, row: Index, lanes: int) -> Value:
+                return total(slot, row, lanes) * (factors + row).load(lanes) * factors[tiling.rows + slot]
+
+            with when(last):
+                batch = min(max(tiling.tokens * tiling.rows // (8 * self.threads), 1), 4)
+                for segment, index in product.each_segment(block, each):
+                    product.finish(segment, index * each, each, tile * tiling.tokens, used, read, batch)
+
+    def place(self, blocks: int) -> tuple[Value, Value, Value]:
+        """This block's tile of slots, its place among the blocks of rows, and its split."""
+        size = _NEIGHBOURS * blocks * self.tiling.splits
+        group, within = block_index() // size, block_index() % size
+        width = smaller(parameter(self.tiles).to(i32) - group * _NEIGHBOURS, _NEIGHBOURS)
+        rest = within // width
+        return group * _NEIGHBOURS + within - rest * width, rest // self.tiling.splits, rest % self.tiling.splits
+
+    def multiply(self, multiplier: Multiplier, share: Share, tile: Value, split: Value, factors: Pointer) -> None:
+        tiling, prepared, source = self.tiling, self.activations, share.strips
+        wave_k, wave_n = wave_index() // tiling.waves_n, wave_index() % tiling.waves_n
+        turns, stages = (
+            prepared.columns // source.layout.span // tiling.waves_k // tiling.splits,
+            prepared.strip // DEPTH,
+        )
+        ring_steps = turns * stages * tiling.waves_k // tiling.stages
+        bands = [
+            smaller((share.index * tiling.waves_n + wave_n) * tiling.bands + i, share.bands - 1)
+            for i in range(tiling.bands)
+        ]
+
+        def along(turn: Value) -> Value:
+            # A turn past the last tile reads that tile again, against activations of zero.
+            return smaller((split * turns + turn) * tiling.waves_k + wave_k, source.steps - 1)
+
+        weights = [
+            stream(source, lambda turn, band=band: (band, along(turn)), turns, multiplier.strips, tiling.weight_slots)  # type: ignore[misc]
+            for band in bands
+        ]
+        magnitudes = source.magnitudes if tiling.multiplier != "scalar" else None
+        wideners = [
+            [Widener(magnitudes[band * TILE_ROWS + s // PARTS] if magnitudes else None) for s in multiplier.strips]
+            for band in bands
+        ]
+        activations = ring(
+            lambda step: prepared.stage(tile, (split * ring_steps + step) * tiling.stages),
+            ring_steps, tiling.stages * prepared.stage_bytes, tiling.slots,
+        )  # fmt: skip
+        if self.product.is_early:
+            await_predecessor()
+        activations.start()
+        for band, own in enumerate(wideners):
+            for strip, widener in zip(multiplier.strips, own):
+                with when((wave_k == 0) & (strip % PARTS == 0)):
+                    factors[(wave_n * tiling.bands + band) * TILE_ROWS + strip // PARTS] = widener.restore
+        for slot in loop(thread_index(), tiling.tokens, self.threads):
+            factors[tiling.rows + slot] = (
+                pointer(prepared.factors, f32)[tile * tiling.tokens + slot] if prepared.factors else 1.0
+            )
+
+        own_stages = tiling.stages // tiling.waves_k
+        for turn in loop(turns):
+            with take_all(weights, turn) as strips:
+                for first in range(0, stages, own_stages):
+                    step = turn * (stages // own_stages) + first // own_stages
+                    data = activations.acquire(step) + wave_k * (own_stages * prepared.stage_bytes)
+                    for stage in range(own_stages):
+                        multiplier.multiply(
+                            strips, wideners, (first + stage) * DEPTH, data + stage * prepared.stage_bytes
+                        )
+                    with when(not multiplier.lag or step > 0):
+                        activations.release(step - multiplier.lag)
+
+    def gather_sums(self, multiplier: Multiplier) -> Pointer:
+        """Puts every wave's sums where the rings were."""
+        tiling, results = self.tiling, list(multiplier.results())
+        barrier()
+        sums = shared(f32, tiling.waves_k * tiling.tokens * tiling.pitch)
+        wave_k, wave_n = wave_index() // tiling.waves_n, wave_index() % tiling.waves_n
+        own = sums + (wave_k * (tiling.tokens * tiling.pitch) + wave_n * (tiling.bands * TILE_ROWS))
+        for row, token, value, wanted in results:
+            with when(wanted):
+                own[token * tiling.pitch + row] = value
+        barrier()
+        return sums
+
+    def meet(self, own: ReadSums, work: Value, split: Value, used: Value, factors: Pointer) -> tuple[Value, ReadSums]:
+        """Each split leaves its sums in memory. The last to arrive adds them, always in the same order."""
+        tiling, size = self.tiling, self.tiling.tokens * self.tiling.rows
+        assert self.partials and self.activations.counters
+        partials = pointer(self.partials, f32) + work.to(i64) * (tiling.splits * size)
+        for item in loop(4 * thread_index(), used * tiling.rows, 4 * self.threads):
+            (partials + split * size + item).store(own(item // tiling.rows, item % tiling.rows, 4))
+        arrivals = (factors + tiling.rows + tiling.tokens).cast(i32)
+        barrier()
+        with when(thread_index() == 0):
+            arrivals.store((pointer(self.activations.counters[0], i32) + work).atomic_add(1))
+        barrier()
+
+        def total(slot: Index, row: Index, lanes: int) -> Value:
+            parts = [(partials + slot * tiling.rows + row + other * size).load(lanes) for other in range(tiling.splits)]
+            return sum(parts[1:], parts[0])
+
+        return arrivals.load() == tiling.splits - 1, total

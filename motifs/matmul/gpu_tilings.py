@@ -1,0 +1,153 @@
+"""The GPU schedules' tilings for a problem, with an estimate of the time of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from treadle.lang import f32, ring_bytes
+from treadle.motifs.formats.layout import TILE_ROWS
+from treadle.motifs.matmul.gpu_matrix import MatrixTiling
+from treadle.motifs.matmul.gpu_vector import VectorTiling
+from treadle.motifs.matmul.multipliers import STAGE_COLUMNS
+from treadle.motifs.matmul.problem import MatmulProblem
+from treadle.routing import Offer, Refusal
+
+_MOST_THREADS = 512
+
+
+def vector_columns(problem: MatmulProblem, tiling: VectorTiling) -> int:
+    return -(-problem.steps // tiling.waves_k) * tiling.waves_k * problem.span
+
+
+def vector(problem: MatmulProblem, fused: bool) -> list[Offer]:
+    target, offers = problem.target, []
+    most_waves, asynchronous = _MOST_THREADS // target.wave, target.has("copy_async") and not problem.plain
+    rounds = -(-problem.bands * problem.tokens // (16 * target.processors))
+    wanted = next(
+        (each for each in range(1, 17) if problem.blocks(each) * problem.tokens <= rounds * target.processors), 16
+    )
+    for waves_k, waves_n in product(range(1, min(problem.steps, most_waves) + 1), range(1, wanted + 1)):
+        waves, turns = waves_n * waves_k, -(-problem.steps // waves_k)
+        if waves > most_waves:
+            continue
+        tiling = VectorTiling(waves_n, waves_k, -(-wanted // waves_n), 0)
+        room = target.shared_bytes - 4 * waves * tiling.bands * TILE_ROWS - 2048
+        room -= problem.row_form(vector_columns(problem, tiling)).row_bytes * fused
+        if asynchronous:
+            # Leaving a third of the memory free lets the next launch start, and fill its own rings, early.
+            slots = min(
+                tiling.bands * turns, (room - target.shared_bytes // 3) // (waves * (problem.tile_bytes + 16)), 8
+            )
+            tiling = replace(tiling, slots=max(slots, 1 if target.has("copy_bulk") else 2))
+        if ring_bytes(problem.tile_bytes, tiling.slots, asynchronous, waves=waves) > room:
+            continue
+        blocks = problem.blocks(waves_n * tiling.bands) * problem.tokens
+        busiest = (
+            -(-blocks // target.processors)
+            * waves
+            * tiling.bands
+            * turns
+            * problem.weight_bytes
+            / problem.bands
+            / problem.steps
+        )
+        memory = max(problem.weight_bytes * problem.tokens, 0.9 * busiest * target.processors) / target.bandwidth
+        serial = -(-blocks // target.processors) * (
+            tiling.bands * turns * 0.1e-6 + fused * 0.1e-6 * problem.columns / (8 * target.wave * waves)
+        )
+        offers.append(Offer(target.launch_seconds + memory + serial / 2, tiling))
+    if not offers:
+        raise Refusal("the prepared row does not fit shared memory")
+    return offers
+
+
+def matrix_turns(problem: MatmulProblem, tiling: MatrixTiling) -> int:
+    return -(-problem.steps // (tiling.waves_k * tiling.splits))
+
+
+def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | None:
+    """Gives the rings the shared memory that there is; None if it is too little."""
+    target, waves = problem.target, tiling.waves_n * tiling.waves_k
+    room, turns = target.shared_bytes - 4 * (tiling.rows + tiling.tokens) - 2048, matrix_turns(problem, tiling)
+    if 4 * tiling.waves_k * tiling.tokens * tiling.pitch > room:
+        return None
+    step = tiling.stages * tiling.tokens * STAGE_COLUMNS * problem.operand_type.size
+    steps = turns * problem.span // STAGE_COLUMNS * tiling.waves_k // tiling.stages
+    fewest = 2 + target.has("copy_bulk") + (tiling.multiplier == "warpgroup")
+    for weight_slots in (4, 3, 2) if target.has("copy_bulk") and not problem.plain else (0,):
+        weight_slots = min(weight_slots, turns) if tiling.tokens <= 64 else min(weight_slots, 2)
+        left = room - tiling.bands * ring_bytes(problem.tile_bytes, weight_slots, weight_slots > 0, waves=waves)
+        slots = max(fewest, min(left // (step + 16) - 1, steps, 4 if tiling.stages > 1 else 8))
+        if ring_bytes(step, slots, target.has("copy_async")) <= left:
+            return replace(tiling, slots=slots, weight_slots=weight_slots)
+    return None
+
+
+def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
+    target, waves, size = problem.target, tiling.waves_n * tiling.waves_k, problem.operand_type.size
+    tiles, turns = problem.tiles(tiling.tokens), matrix_turns(problem, tiling)
+    blocks = tiles * problem.blocks(tiling.waves_n * tiling.bands) * tiling.splits
+    # One block's work, in seconds of each unit of its multiprocessor.
+    weights, own_flops = waves * tiling.bands * turns * TILE_ROWS * problem.span, target.flops / target.processors
+    rate = {"scalar": 0.6, "wave": 8.0, "warpgroup": 13.0}[tiling.multiplier]
+    multiplying = 2 * weights * tiling.tokens / (rate * own_flops)
+    widening = (
+        weights
+        * ((7.0 if problem.is_quantised else 1.5) + (tiling.multiplier == "wave") * tiling.tokens / 8 / tiling.bands)
+        / own_flops
+    )
+    activation_bytes = turns * tiling.waves_k * problem.span * tiling.tokens * size
+    weight_bytes = weights * problem.weight_bytes / problem.weights
+    loading = (activation_bytes + weight_bytes) * target.processors / (1.9 * target.bandwidth)
+    stalls = 1 + 4 / (waves * tiling.bands)
+    looping = max(multiplying + widening * 0.3, widening * stalls + multiplying * 0.5, loading)
+    finishing = tiling.rows * tiling.tokens * (tiling.waves_k + 2.0 * (tiling.splits > 1) * tiling.splits) * 0.1e-9
+    busiest = -(-blocks // target.processors) * (looping + finishing + 1.5e-6 + 1e-6 * (tiling.splits > 1))
+    memory = problem.weight_bytes * (tiles if problem.chosen else 1) / target.bandwidth + 1.5e-6
+    return target.launch_seconds + max(busiest, memory) + min(busiest, memory) / 4
+
+
+def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Iterator[MatrixTiling]:
+    target, stages = problem.target, problem.span // STAGE_COLUMNS
+    matrix = target.matrices.get(problem.operand_type)
+    for tokens, bands, waves_n, waves_k in product(sizes, (1, 2, 4), (2, 4, 7, 8, 12), (1, 2, 4) if skinny else (1,)):
+        threads = waves_n * waves_k * target.wave
+        if matrix is None:
+            multiplier, sums = "scalar", bands * tokens * 64 // target.wave
+        else:
+            grouped = target.has("warpgroup_multiply") and tokens >= 32 and waves_n % 4 == 0
+            multiplier, sums = "warpgroup" if grouped else "wave", bands * tokens * TILE_ROWS // target.wave
+        held = (
+            bands
+            * problem.tile_bytes
+            // (4 * target.wave)
+            * (1 if target.has("copy_bulk") and not problem.plain else 2)
+        )
+        held *= 64 // target.wave if matrix is None else matrix.slots("a") * target.wave // (TILE_ROWS * matrix.depth)
+        if threads > _MOST_THREADS or sums + held + 16 * bands + 40 > min(target.registers, (1 << 16) // threads + 8):
+            continue
+        if (
+            (matrix and tokens % matrix.columns)
+            or (multiplier == "scalar" and sums * stages > 128)
+            or (bands == 4 and skinny)
+        ):
+            continue
+        for splits in (1, 2, 3, 4, 6, 8):
+            tiling = MatrixTiling(
+                multiplier, tokens, bands, waves_n, waves_k, splits, stages * waves_k if skinny else 1, 0, 0
+            )
+            if (matrix_turns(problem, tiling) * (splits - 1)) * waves_k < problem.steps and waves_k <= problem.steps:
+                yield tiling
+
+
+def matrix(problem: MatmulProblem, skinny: bool) -> list[Offer]:
+    scalar = problem.operand_type is f32
+    sizes = ((2, 4, 8) if skinny else (16, 32)) if scalar else (8, 16, 32, 64) if skinny else (64, 128, 256)
+    useful = tuple(size for size in sizes if size <= max(2 * problem.tokens, sizes[1]))
+    tilings = filter(None, (_with_rings(problem, tiling) for tiling in _shapes(problem, useful, skinny)))
+    offers = [Offer(_matrix_seconds(problem, tiling), tiling) for tiling in tilings]
+    if not offers:
+        raise Refusal("no tiling fits the registers and shared memory")
+    return offers

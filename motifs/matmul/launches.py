@@ -1,0 +1,162 @@
+"""From a matmul group and its route to launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from treadle.graph import Arguments, Extent, Finish, Group, Lowering, Tensor, ceil_div, least, product
+from treadle.lang import f16, f32, i32, u8
+from treadle.motifs.formats.packing import Packed
+from treadle.motifs.formats.weight import Packing
+from treadle.motifs.matmul import gpu_tilings
+from treadle.motifs.matmul.cpu import CpuMatmul, CpuTiling
+from treadle.motifs.matmul.forms import FloatRows
+from treadle.motifs.matmul.gpu_matrix import MatrixMatmul, MatrixTiling
+from treadle.motifs.matmul.gpu_vector import VectorMatmul, VectorTiling
+from treadle.motifs.matmul.multipliers import MULTIPLIERS, StageOrder
+from treadle.motifs.matmul.prepare import Destination, Input, Prepare, PreparedRows
+from treadle.motifs.matmul.problem import MatmulProblem
+from treadle.motifs.matmul.product import Product, Segment
+from treadle.motifs.matmul.stages import PreparedStages
+from treadle.motifs.matmul.tokens import ChosenTokens, Sort, SortedTokens, Tokens
+from treadle.motifs.rows.core import team_for
+from treadle.routing import Route
+
+
+class Launches:
+    def __init__(self, group: Group, plan: Lowering, problem: MatmulProblem, route: Route) -> None:
+        self.group, self.plan, self.problem, self.route = group, plan, problem, route
+        self.tiling, first = route.settings[-1], group.cores[0]
+        self.x, self.ids = first.inputs[0], first.inputs[-1] if problem.chosen else None
+        self.rows = product(self.x.shape[:-1])
+        self.slots = self.tiling.slots if isinstance(self.tiling, CpuTiling) else getattr(self.tiling, "tokens", 1)
+        self.tiles = ceil_div(self.rows, self.slots)
+        self.sorted: tuple[Tensor, Tensor] | None = None
+
+    def add(self) -> None:
+        if self.ids is not None and self.slots > 1:
+            self.sort(self.ids)
+        if isinstance(self.tiling, MatrixTiling):
+            return self.matrix(self.tiling)
+        problem, tiling = self.problem, self.tiling
+        on_gpu = isinstance(tiling, VectorTiling)
+        form = problem.row_form(gpu_tilings.vector_columns(problem, tiling) if on_gpu else problem.steps * problem.span)
+        activations, arguments = self.prepared_rows(form), self.plan.arguments(self.group)
+        work = self.product(arguments)
+        if on_gpu:
+            threads = tiling.waves_n * tiling.waves_k * problem.target.wave
+            schedule, each = (
+                VectorMatmul(work, tiling, form, activations(arguments), threads),
+                tiling.waves_n * tiling.bands,
+            )
+            arguments.launch(schedule, self.tiles * work.starts(each)[-1], "matmul")
+        else:
+            blocks = self.tiles * work.starts(tiling.streams * tiling.bands)[-1]
+            arguments.launch(CpuMatmul(self.route.family, work, tiling, form, activations(arguments)), blocks, "matmul")
+
+    def sort(self, ids: Tensor) -> None:
+        """Each matrix that is used leaves at most one tile partly filled."""
+        experts, target, arguments = self.problem.matrices, self.problem.target, self.plan.arguments(self.group)
+        self.tiles = self.rows // self.slots + least(self.rows, experts)
+        self.sorted = self.plan.scratch(i32, self.tiles * self.slots), self.plan.scratch(i32, self.tiles, 2)
+        tokens, chosen = self.tokens(arguments), arguments.operand(ids, 1)
+        assert isinstance(tokens, SortedTokens)
+        threads = 512 if target.is_gpu else 1
+        arguments.launch(
+            Sort(tokens, chosen, experts, self.slots, arguments.variable(self.tiles), threads),
+            least(self.rows, 1),
+            "sort",
+        )
+
+    def tokens(self, arguments: Arguments) -> Tokens:
+        count = arguments.variable(self.rows)
+        if self.sorted:
+            return SortedTokens(count, *map(arguments.address, self.sorted))
+        return (
+            Tokens(count)
+            if self.ids is None
+            else ChosenTokens(count, arguments.operand(self.ids, 1), self.problem.matrices)
+        )
+
+    def input(self, arguments: Arguments) -> Input:
+        return Input(arguments.term(self.x, self.problem.columns), self.problem.columns)
+
+    def product(self, arguments: Arguments) -> Product:
+        segments = (self.segment(arguments, *pair) for pair in zip(self.group.finishes, self.problem.shapes))
+        return Product(tuple(segments), self.tokens(arguments))
+
+    def segment(self, arguments: Arguments, finish: Finish, shape: Packed) -> Segment:
+        cores = finish.cores
+        memory = (
+            arguments.operand(cores[0].inputs[1], shape.columns)
+            if self.problem.plain
+            else arguments.prepared(Packing(shape), [core.extras["weight"] for core in cores])
+        )
+        return Segment(
+            shape, memory, tuple(map(self.group.cores.index, cores)), arguments.sinks(finish.nodes, finish.width)
+        )
+
+    def prepare(self, destination: Callable[[Arguments], Destination], slots: Extent) -> None:
+        target, columns, arguments = self.problem.target, self.problem.columns, self.plan.arguments(self.group)
+        height = (
+            1
+            if target.is_gpu or self.problem.chosen
+            else max(1, min(8192 // columns, self.problem.tokens // (2 * target.processors)))
+        )
+        threads = max(team_for(target, columns, 8 if self.problem.tokens <= 64 else 16, 512), target.wave)
+        schedule = Prepare(
+            self.input(arguments),
+            self.tokens(arguments),
+            destination(arguments),
+            self.slots,
+            arguments.variable(height),
+            threads,
+        )
+        arguments.launch(schedule, ceil_div(slots, height))
+
+    def prepared_rows(self, form: FloatRows) -> Callable[[Arguments], PreparedRows | Input]:
+        if len(self.route.kernels) == 1:
+            return self.input
+        # A register tile may read past the last slot.
+        slots = self.tiles * self.slots if self.sorted else self.rows
+        memory = self.plan.scratch(u8, slots + getattr(self.tiling, "tokens", 0), form.row_bytes)
+
+        def rows(arguments: Arguments) -> PreparedRows:
+            return PreparedRows(form, arguments.address(memory))
+
+        self.prepare(rows, slots)
+        return rows
+
+    def matrix(self, tiling: MatrixTiling) -> None:
+        problem, plan, dtype = self.problem, self.plan, self.problem.operand_type
+        columns = gpu_tilings.matrix_turns(problem, tiling) * tiling.waves_k * tiling.splits * problem.span
+        slots, blocks = self.tiles * tiling.tokens, problem.blocks(tiling.waves_n * tiling.bands)
+        memory, factors, counters = (
+            plan.scratch(dtype, slots, columns),
+            plan.scratch(f32, slots),
+            plan.scratch(i32, self.tiles, blocks),
+        )
+
+        def stages(arguments: Arguments) -> PreparedStages:
+            return PreparedStages(
+                StageOrder(dtype, *MULTIPLIERS[tiling.multiplier][1:]),
+                tiling.tokens,
+                problem.layouts[0].strip,
+                columns,
+                arguments.address(memory),
+                arguments.address(factors) if dtype is f16 and problem.input_type is not f16 else None,
+                (arguments.address(counters), blocks) if tiling.splits > 1 else None,
+            )
+
+        self.prepare(stages, slots)
+        arguments = plan.arguments(self.group)
+        partials = (
+            arguments.address(plan.scratch(f32, slots, blocks * tiling.splits * tiling.rows))
+            if tiling.splits > 1
+            else None
+        )
+        threads, tiles = tiling.waves_n * tiling.waves_k * problem.target.wave, arguments.variable(self.tiles)
+        schedule = MatrixMatmul(
+            self.route.family, self.product(arguments), tiling, stages(arguments), tiles, partials, threads
+        )
+        arguments.launch(schedule, self.tiles * (blocks * tiling.splits), "matmul")

@@ -1,0 +1,72 @@
+"""Activations as stages for the matrix schedule. A tile of slots is contiguous, so one plain copy fetches a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from treadle.lang import (
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    clamp,
+    exponent_of,
+    f32,
+    i32,
+    i64,
+    larger,
+    loop,
+    pointer,
+    power_of_two,
+    thread_index,
+    u8,
+    when,
+)
+from treadle.motifs.matmul.multipliers import DEPTH, PARTS, STAGE_COLUMNS, StageOrder
+from treadle.motifs.matmul.prepare import Input
+
+
+@dataclass(frozen=True)
+class PreparedStages:
+    order: StageOrder
+    #: Slots in a tile, the weights' strip, and the padded number of columns.
+    tokens: int
+    strip: int
+    columns: int
+    memory: str
+    #: Before it is narrowed to f16, each row is divided by a power of two, which is kept here.
+    factors: str | None
+    #: With split columns: counters that the multiply needs zeroed, and how many each tile has.
+    counters: tuple[str, int] | None
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.tokens * self.order.row_bytes
+
+    def stage(self, tile: Index, index: Index) -> Pointer:
+        stages = self.columns // STAGE_COLUMNS
+        return pointer(self.memory, u8) + (as_value(tile).to(i64) * stages + index) * self.stage_bytes
+
+    def fill(self, source: Input, row: Index, slot: Index, team: int) -> None:
+        sweep, order, span = source.sweep(row, team, 8), self.order, PARTS * self.strip
+        inverse: Value | float = 1.0
+        if self.factors:
+            largest = sweep.reduce(lambda at: abs(at[source.x].to(f32)), larger, 0.0)
+            exponent = clamp(exponent_of(largest) - 14, -126, 126)
+            inverse = power_of_two(-exponent)
+            with when(thread_index() == 0):
+                pointer(self.factors, f32)[slot] = power_of_two(exponent)
+        for run in sweep.runs(self.columns):
+            values, column = (run.gather(lambda at: at[source.x]) * inverse).to(order.dtype), run.column
+            stage = self.stage(
+                slot // self.tokens, column // span * (self.strip // DEPTH) + column % self.strip // DEPTH
+            )
+            with when(column < self.columns):
+                for index, piece in enumerate(values.split(order.run)):
+                    place = order.place(column % span // self.strip, column % DEPTH + index * order.run)
+                    order.address(stage, slot % self.tokens, place).store(piece)
+        if self.counters:
+            name, count = self.counters
+            with when(slot % self.tokens == 0):
+                for counter in loop(thread_index(), count, team):
+                    pointer(name, i32)[slot // self.tokens * count + counter] = 0

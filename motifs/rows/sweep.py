@@ -1,0 +1,119 @@
+"""A team of threads working along one row: the loop that reductions and activation quantisers share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from treadle.graph import Apply, Cursor, Operand, Reduce, Term, grain_of, walk
+from treadle.lang import (
+    Index,
+    Value,
+    across_threads,
+    as_value,
+    constant,
+    f32,
+    fold,
+    join,
+    loop,
+    select,
+    smaller,
+    target,
+    thread_index,
+    variable,
+    when,
+)
+
+#: A GPU thread keeps up to this many of a row's values in registers from one pass to the next.
+_HELD = 32
+
+
+@dataclass
+class Run:
+    """One thread's neighbouring columns. A piece past the row's end reads the last one, and is marked absent."""
+
+    column: Index
+    pieces: list[tuple[Cursor, Value | bool]]
+
+    def gather(self, read: Callable[[Cursor], Value], fill: float = 0.0) -> Value:
+        """The f32 values of the whole run, with `fill` past the row's end."""
+        return join(
+            constant([fill] * at.lanes, f32)
+            if exists is False
+            else select(exists, as_value(read(at)).to(f32).spread(at.lanes), fill)
+            for at, exists in self.pieces
+        )
+
+    def write(self, sinks: Sequence[Term], allowed: Value | bool = True) -> None:
+        for at, exists in self.pieces:
+            if exists is not False:
+                with when(exists & allowed):
+                    at.moved(seen=dict(at.seen)).run(sinks)
+
+
+class Sweep:
+    """Each thread of a `team` takes `run` neighbouring columns a round. Every thread of the block must take part."""
+
+    def __init__(self, start: Cursor, terms: Iterable[Term], width: int, team: int, run: int) -> None:
+        self.start, self.terms, self.width, self.team, self.run = start, list(terms), width, team, run
+        self.member: Index = thread_index() % team if team > 1 else 0
+        self.lanes = grain_of(self.terms, run if target().is_gpu else min(run, target().lanes))
+        self._held: dict[int, Run] = {}
+
+    def _run(self, first: Index, whole: bool) -> Run:
+        column = first + self.member * self.run
+        lanes = self.lanes if whole else math.gcd(self.lanes, self.width)
+        pieces: list[tuple[Cursor, Value | bool]] = []
+        for offset in range(0, self.run, lanes):
+            place = column + offset
+            exists = whole or place < self.width
+            clamped = place if isinstance(exists, bool) else smaller(place, self.width - lanes)
+            pieces.append((self.start.moved(column=clamped, lanes=lanes), exists))
+        return Run(column, pieces)
+
+    def runs(self, padded: int = 0) -> Iterator[Run]:
+        """This thread's runs, over the row and on to `padded` columns. The last round may pass even those."""
+        stride = self.team * self.run
+        whole, rounds = self.width // stride, -(-max(padded, self.width) // stride)
+        holding = target().is_gpu and -(-self.width // stride) * self.run <= _HELD
+        if not holding:
+            for first in loop(0, whole * stride, stride):
+                yield self._run(first, True)
+        for index in range(0 if holding else whole, rounds):
+            if index not in self._held or not holding:
+                self._held[index] = self._run(index * stride, index < whole)
+            yield self._held[index]
+
+    def reduce(
+        self, part: Callable[[Cursor], Value], combine: Callable[[Value, Value], Value], identity: float
+    ) -> Value:
+        partial = variable(constant([identity] * self.run, f32))
+        for run in self.runs():
+            partial.set(combine(partial.get(), run.gather(part, identity)))
+        return across_threads(fold(partial.get(), combine), combine, self.team)
+
+    def finish_reductions(self) -> None:
+        """Makes a pass for each reduction among the terms, after which cursors know its total."""
+        self._hold_operands()
+        for term in walk(self.terms):
+            if isinstance(term, Apply) and isinstance(hook := term.hook, Reduce):
+                total = self.reduce(lambda at: hook.part.value(at, *term.inputs), hook.combine, hook.identity)
+                self.start.totals[id(term)] = total
+
+    def _hold_operands(self) -> None:
+        """Issues every load of a held row at once, so that later passes wait for none."""
+        if target().is_gpu and -(-self.width // (self.team * self.run)) * self.run <= _HELD:
+            for run in self.runs():
+                for at, _ in run.pieces:
+                    for term in _read_in_place(self.terms):
+                        at[term]
+
+
+def _read_in_place(terms: Iterable[Term]) -> Iterator[Term]:
+    """Operands that vary along the row and are read at the cursor itself."""
+    for term in terms:
+        if isinstance(term, Operand) and term.step != 0:
+            yield term
+        elif isinstance(term, Apply):
+            yield from _read_in_place(x for place, x in enumerate(term.inputs) if not term.hook.in_memory(place))

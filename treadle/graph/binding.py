@@ -1,0 +1,201 @@
+"""A plan at one set of sizes on one device: everything that a warm call does not have to work out again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.graph.plan import Place, Plan
+from treadle.graph.signature import Layout, Listed
+from treadle.graph.views import overlaps_itself
+from treadle.runtime import Array, Buffer, Device, Step, open_device
+from treadle.runtime.arrays import NUMPY, OWN, Library, host_view, library_of
+
+_MOST_BLOCKS = 2**31 - 1
+
+
+def library_for(array: Any) -> Library:
+    library = library_of(type(array))
+    assert library is not None
+    return library
+
+
+class Binding:
+    """A call's addresses are, in order: arguments, arrays closed over, outputs, weights, and scratch."""
+
+    def __init__(
+        self, plan: Plan, numbers: Sequence[int], device: Device, arrays: Sequence[Any], layouts: Sequence[Layout]
+    ) -> None:
+        self.plan, self.device = plan, device
+        self.sizes = sizes = plan.evaluate(*numbers)
+        self.outputs = [(tuple(sizes[extent] for extent in shape), dtype) for shape, dtype in plan.outputs]
+        bins = [-(-max(sizes[size] for size in members) // 1024) * 1024 for members in plan.bins]
+        *self._offsets, self.scratch = accumulate(bins, initial=0)
+        needed = self.scratch + sum(math.prod(shape) * dtype.size for shape, dtype in self.outputs)
+        launches = [launch for launch in plan.launches if sizes[launch.blocks]]
+        if needed > device.memory_bytes or any(sizes[launch.blocks] > _MOST_BLOCKS for launch in launches):
+            shapes = " and ".join(str(list(shape)) for shape, _ in self.outputs)
+            raise InputError(f"results of shape {shapes} need {needed:,} bytes, which is too large for {device}")
+
+        self.loose = [array for array in plan.captured if not (isinstance(array, Array) and array.device is device)]
+        self._arguments, self._kept = len(arrays), list[Any]()
+        self.weights = [entry for entry in plan.prepared if any(type(resident) is int for resident in entry[1])]
+        self._describe([*arrays, *self.loose], list(layouts))
+        self.checks = [check for check in plan.checks if layouts[check.argument].home == "cpu"]
+        self.check(arrays)
+
+        device.functions(plan.schedules if launches else [])  # All at once, so that they compile in parallel.
+        functions = device.functions([launch.schedule for launch in launches])
+        steps = []
+        for launch, function in zip(launches, functions):
+            arguments = [self._argument(*launch.arguments[name]) for name in function.parameters]
+            steps.append(Step(function, sizes[launch.blocks], arguments))
+        self.program = device.program(steps) if steps else None
+
+    def _describe(self, arrays: list[Any], layouts: list[Layout]) -> None:
+        for array in self.loose:
+            library = library_for(array)
+            layouts.append(Layout(*library.explain(library.look(array, [])[1]), True))
+            if layouts[-1].home not in ("cpu", self.device.home):
+                raise InputError(f"the function closes over an array on {layouts[-1].home}, but runs on {self.device}")
+        self.forms = layouts[self._arguments :]
+        #: Host arrays that go to the device and, if they are written, come back.
+        self.moved = [slot for slot, layout in enumerate(layouts) if layout.home == "cpu" and not self.device.is_host]
+        self.written = [slot for place in self.plan.written if (slot := self._slot(place)) is not None]
+        for slot in self.written:
+            if overlaps_itself(layouts[slot].shape, layouts[slot].strides):
+                raise InputError(
+                    f"an array that is written overlaps itself: its strides are {list(layouts[slot].strides)}"
+                )
+        self.spans = [layout.span for layout in layouts]
+        here = [slot for slot in range(self._arguments) if slot not in self.moved and type(arrays[slot]) is not Listed]
+        #: The argument whose library makes the results, and whose stream they are computed on.
+        self.like = (
+            here or [s for s in self.moved if s < self._arguments and type(arrays[s]) is not Listed] or [None]
+        )[0]
+        self.library = NUMPY if self.like is None else library_for(arrays[self.like])
+        self.round_trip = not self.device.is_host and not here
+
+    def _slot(self, place: Place) -> int | None:
+        if place.kind == "argument":
+            return place.number
+        array = self.plan.captured[place.number]
+        return next((self._arguments + slot for slot, loose in enumerate(self.loose) if loose is array), None)
+
+    def _argument(self, place: Place | None, size: int) -> tuple[int | None, int]:
+        number, outputs = self.sizes[size], self._arguments + len(self.loose)
+        weights = outputs + len(self.outputs)
+        match place:
+            case None:
+                return None, number
+            case ("argument" | "captured", _) if (slot := self._slot(place)) is not None:
+                return slot, number
+            case ("output", index):
+                return outputs + index, number
+            case ("scratch", index):
+                return weights + len(self.weights), self._offsets[index] + number
+            case ("prepared", index) if self.plan.prepared[index] in self.weights:
+                return weights + self.weights.index(self.plan.prepared[index]), number
+        return None, self._fixed_address(place) + number
+
+    def _fixed_address(self, place: Place) -> int:
+        plan, device = self.plan, self.device
+        if place.kind == "fault":
+            return device.fault_address
+        if place.kind == "prepared":
+            preparation, residents = plan.prepared[place.number]
+            buffer: Buffer = preparation(device, *residents)
+        elif place.kind == "captured":
+            buffer = plan.captured[place.number].buffer
+        else:
+            if device not in plan.uploaded:
+                plan.uploaded[device] = [device.upload(constant) for constant in plan.constants]
+                device.synchronize()
+            buffer = plan.uploaded[device][place.number]
+        self._kept.append(buffer)
+        return buffer.address
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        for slot in self.written:
+            array = arrays[slot] if slot < self._arguments else self.loose[slot - self._arguments]
+            if type(array) is Listed or not library_for(array).is_writable(array):
+                raise InputError("an array that is written in place is read-only")
+        for name, argument, low, limit, distinct in self.checks:
+            indices = host_view(arrays[argument]).ravel().tolist()
+            if indices and (max(indices) >= self.sizes[limit] or (low is not None and min(indices) < low)):
+                worst = max(indices) if max(indices) >= self.sizes[limit] else min(indices)
+                raise InputError(f"{name} holds {worst}, which is outside 0 to {self.sizes[limit] - 1}")
+            if distinct and len({index for index in indices if index >= 0}) < sum(index >= 0 for index in indices):
+                raise InputError(f"{name} names a row twice, so the result would depend on which write came last")
+
+    def overlapping(self, addresses: list[int]) -> bool:
+        """Whether an array that is written shares memory with another."""
+        spans = [(address + low, address + high) for address, (low, high) in zip(addresses, self.spans)]
+        return any(
+            slot != other and slot not in self.moved and low < spans[slot][1] and spans[slot][0] < high
+            for slot in self.written
+            for other, (low, high) in enumerate(spans)
+        )
+
+    def add_captured(self, arrays: list[Any], addresses: list[int], kept: list[Any]) -> None:
+        for array, expected in zip(self.loose, self.forms):
+            library = library_for(array)
+            address, form = library.look(array, kept)
+            if library.explain(form) != expected[:4]:
+                raise InputError("an array that the function closes over has changed its shape, type or device")
+            arrays.append(array)
+            addresses.append(address)
+
+    def run(self, arrays: list[Any], addresses: list[int], residents: list[Any], kept: list[Any]) -> Any:
+        device, library = self.device, self.library
+        like = None if self.like is None else arrays[self.like]
+        maker = OWN if self.round_trip else library
+        stream = 0 if device.is_host else maker.stream(like)
+        for slot in self.moved:
+            kept.append(device.upload(host_view(arrays[slot]), stream))
+            addresses[slot] = kept[-1].address
+        made = []
+        for shape, dtype in self.outputs:
+            array, address = maker.empty(like, shape, dtype, device)
+            made.append(array)
+            addresses.append(address)
+        if self.program is not None:
+            for preparation, sources in self.weights:
+                addresses.append(preparation(device, *[residents[s] if type(s) is int else s for s in sources]).address)
+            if self.scratch:
+                scratch, address = maker.scratch(like, self.scratch, device, stream)
+                kept.append(scratch)
+                addresses.append(address)
+            self.program.run(addresses, stream)
+        if self.moved:
+            made = self._bring_back(arrays, addresses, made, like, stream)
+        returns = self.plan.returns
+        if returns == ("output", 0):
+            return library.finish(like, made[0])
+        return self._result(returns, arrays, [library.finish(like, array) for array in made])
+
+    def _bring_back(
+        self, arrays: list[Any], addresses: list[int], made: list[Any], like: Any, stream: int
+    ) -> list[Any]:
+        for slot in self.written:
+            if slot in self.moved:
+                view = host_view(arrays[slot])
+                copy = np.empty(view.shape, view.dtype)
+                self.device.read(addresses[slot], copy, stream)
+                view[...] = copy
+        if not self.round_trip:
+            return made
+        from_host = [self.library.empty(like, array.shape, array.dtype, open_device("cpu"))[0] for array in made]
+        for array, copy in zip(made, from_host):
+            self.device.read(array.buffer.address, host_view(copy), stream)
+        return from_host
+
+    def _result(self, returns: Any, arrays: list[Any], made: list[Any]) -> Any:
+        if isinstance(returns, Place):
+            return {"output": made, "argument": arrays, "captured": self.plan.captured}[returns.kind][returns.number]
+        return returns and type(returns)(self._result(item, arrays, made) for item in returns)

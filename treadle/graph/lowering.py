@@ -1,0 +1,179 @@
+"""From groups to launches: what a core's `lower` builds its kernels' arguments with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from treadle.graph.fusion import Group, is_per_row
+from treadle.graph.nodes import Graph, Node, Resident, Source
+from treadle.graph.operations import Core, Hook, Reduce, Store
+from treadle.graph.sizes import Extent, Size, same, simplify
+from treadle.graph.tensor import Tensor
+from treadle.graph.terms import Apply, Axes, Dimension, Operand, Result, Scalar, Spread, Strided, Term
+from treadle.graph.views import merged_axes, split_point
+from treadle.lang import DType, Target
+from treadle.runtime import Buffer, Device, Schedule
+
+
+class Preparation(Protocol):
+    @property
+    def schedules(self) -> list[Schedule]:
+        """The kernels that it runs."""
+
+    def __call__(self, device: Device, *residents: Any) -> Buffer:
+        """The residents' form on the device. It is made once, and lives as long as they do."""
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    preparation: Preparation
+    residents: tuple[Resident, ...]
+
+
+class Fault:
+    """Stands for the device's word that reports a bad index."""
+
+
+#: An address is a thing in memory and an offset in bytes.
+Argument = Size | tuple[Source | Prepared | type[Fault], Size]
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    schedule: Schedule
+    blocks: Size
+    arguments: dict[str, Argument]
+    #: The motifs that it computes, for people to read.
+    label: str
+
+
+class Lowering:
+    """A plan in the making."""
+
+    def __init__(self, graph: Graph, groups: list[Group]) -> None:
+        self.graph, self.groups = graph, groups
+        self.target: Target = graph.target
+        self.launches: list[Launch] = []
+        #: What each group's route table decided.
+        self.routes: list[Any] = []
+
+    def scratch(self, dtype: DType, *shape: Size) -> Tensor:
+        return Tensor.of(Source(shape, dtype))
+
+    def arguments(self, group: Group) -> Arguments:
+        return Arguments(self, group)
+
+
+class Arguments:
+    """Names one launch's run-time values, in order of first use, and builds the terms that read them."""
+
+    def __init__(self, plan: Lowering, group: Group) -> None:
+        self.plan, self.group = plan, group
+        self.values: dict[str, Argument] = {"fault": (Fault, 0)}
+        self._inside = set(group.nodes)
+        self._terms: dict[Hashable, Term] = {}
+        self._used: dict[Node, None] = {}
+
+    def launch(self, schedule: Schedule, blocks: Size, core: str = "") -> None:
+        names = [node.operation.name for node in sorted(self._used, key=lambda node: node.index)]
+        label = " + ".join(dict.fromkeys([*filter(None, [core]), *names]))
+        self.plan.launches.append(Launch(schedule, blocks, self.values, label))
+
+    def _name(self, value: Argument) -> str:
+        name = f"p{len(self.values)}"
+        self.values[name] = value
+        return name
+
+    def size(self, size: Size) -> Dimension:
+        """A fixed size is built into the kernel."""
+        size = simplify(size)
+        return size if isinstance(size, int) else self._name(size)
+
+    def variable(self, size: Size) -> str:
+        """A size that is a parameter even if it is fixed, so that more launches share the kernel."""
+        return self._name(size)
+
+    def address(self, tensor: Tensor) -> str:
+        return self._name((tensor.source, tensor.offset * tensor.dtype.size))
+
+    def prepared(self, preparation: Preparation, residents: Sequence[Resident]) -> str:
+        return self._name((Prepared(preparation, tuple(residents)), 0))
+
+    def operand(self, tensor: Tensor, width: Size) -> Operand:
+        """A tensor in memory, as rows of `width`."""
+        split = split_point(tensor.shape, width)
+        assert split is not None, (tensor, width)
+        rows, columns = (
+            merged_axes(tensor.shape[part], tensor.strides[part]) for part in (slice(split), slice(split, None))
+        )
+        grain = 64 if len(columns) < 2 else _power_dividing(columns[-1][0], 16)
+        alignment = self._alignment(tensor, [stride for _, stride in rows + columns[:-1]])
+        return Operand(self.address(tensor), tensor.dtype, self._axes(rows), self._axes(columns), alignment, grain)
+
+    def strided(self, tensor: Tensor) -> Strided:
+        strides = [0 if same(extent, 1) else stride for extent, stride in zip(tensor.shape, tensor.strides)]
+        return Strided(
+            self.address(tensor), tensor.dtype, tuple(map(self.size, strides)), self._alignment(tensor, strides[:-1])
+        )
+
+    def _alignment(self, tensor: Tensor, strides: list[Size]) -> int:
+        """A CPU loads from any address. A GPU's wide loads need the start of every run to be aligned."""
+        if not self.plan.target.is_gpu:
+            return 1
+        elements = min(_power_dividing(step, 16 // tensor.dtype.size) for step in (tensor.offset, *strides))
+        return tensor.dtype.size * (elements if tensor.source.aligned else 1)
+
+    def _axes(self, axes: list[tuple[Extent, Extent]]) -> Axes:
+        return tuple(
+            (self.size(extent) if depth else 0, self.size(stride)) for depth, (extent, stride) in enumerate(axes)
+        )
+
+    def term(self, tensor: Tensor, width: Size) -> Term:
+        """The tensor as rows of `width`, computed in place if it belongs to this group."""
+        key, node = (tensor.key, tensor.source.node in self._inside or repr(width)), tensor.source.node
+        if key not in self._terms:
+            if node is None or node not in self._inside:
+                self._terms[key] = self.operand(tensor, width)
+            elif tensor.covers():
+                self._terms[key] = self.node_term(node, width)
+            else:
+                self._terms[key] = Spread((self.node_term(node, 1),))
+        return self._terms[key]
+
+    def node_term(self, node: Node, width: Size) -> Term:
+        if node not in self._terms:
+            operation = node.operation
+            if isinstance(operation, Core):
+                self._terms[node] = Result(self.group.cores.index(node))
+            else:
+                assert isinstance(operation, Hook)
+                width = operation.row_width(node) if isinstance(operation, Reduce) else 1 if is_per_row(node) else width
+                inputs = [self.term(tensor, operation.input_width(i, width)) for i, tensor in enumerate(node.inputs)]
+                inputs += [Scalar(self.variable(size)) for name, size in node.extras.items() if name != "kept"]
+                self._terms[node] = Apply(operation, tuple(inputs), node.output.dtype)
+                self._used[node] = None
+        return self._terms[node]
+
+    def sinks(self, nodes: Sequence[Node], width: Size) -> tuple[Term, ...]:
+        """Terms that write whichever of these nodes' results leave the group."""
+        sinks = []
+        for node in self.group.leaves_memory(nodes):
+            term = self.node_term(node, width)
+            if not node.operation.writes:
+                term = Apply(Store(), (self.operand(Tensor.of(node.output), width), term), node.output.dtype)
+            sinks.append(term)
+        return tuple(sinks)
+
+
+def _power_dividing(size: Extent, largest: int) -> int:
+    size = simplify(size)
+    if isinstance(size, int):
+        return math.gcd(size, largest)
+    return next(1 << bits for bits in range(largest.bit_length() - 1, -1, -1) if size % (1 << bits) == 0)
+
+
+#: Lowers a group that has no core.
+RowLowering = Callable[[Group, Lowering], None]

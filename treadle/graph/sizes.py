@@ -1,0 +1,236 @@
+"""Sizes that are known only at run time.
+
+While a function is traced, each extent of its arguments is a symbol with an example value. Comparing a symbol
+answers from the example and records a guard; turning it into an `int` fixes it. The plan then serves every
+later call whose sizes satisfy the guards, and whatever was not fixed reaches the kernels as an argument.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+
+class Symbols:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.examples: dict[str, int] = {}
+        self.known: dict[str, Size] = {}
+        self.guards: dict[str, None] = {}
+
+    def new(self, example: int) -> Symbolic:
+        self.names.append(f"s{len(self.names)}")
+        return self.atom(self.names[-1], example)
+
+    def atom(self, text: str, example: int) -> Symbolic:
+        self.examples[text] = example
+        return Symbolic(self, 1, (text,))
+
+
+def evaluator(names: Sequence[str], expression: str) -> Callable[..., Any]:
+    """A function of the symbols. The expression is made only of their names, integers and operators."""
+    function: Callable[..., Any] = eval(
+        f"lambda {', '.join(names)}: {expression}", {"__builtins__": {"min": min, "max": max}}
+    )
+    return function
+
+
+def _comparison(spelling: str, opposite: str, compare: Callable[[int, int], bool]) -> Any:
+    def method(self: Symbolic, other: Size) -> bool:
+        if not isinstance(other, int | Symbolic):
+            return compare(int(self), other)
+        holds = compare(example(self), example(other))
+        if not same(self, other) and not (is_fixed(self) and is_fixed(other)):
+            self.symbols.guards[f"{text(self)} {spelling if holds else opposite} {text(other)}"] = None
+        return holds
+
+    return method
+
+
+def _as_int(operation: Callable[[Any, Any], Any]) -> Any:
+    return lambda self, other: operation(int(self), other)
+
+
+class Symbolic:
+    """A whole coefficient times atoms. An atom is a symbol, or the text of any other expression."""
+
+    __slots__ = ("atoms", "coefficient", "symbols")
+
+    def __init__(self, symbols: Symbols, coefficient: int, atoms: tuple[str, ...]) -> None:
+        self.symbols, self.coefficient, self.atoms = symbols, coefficient, atoms
+
+    __lt__, __le__ = _comparison("<", ">=", operator.lt), _comparison("<=", ">", operator.le)
+    __gt__, __ge__ = _comparison(">", "<=", operator.gt), _comparison(">=", "<", operator.ge)
+    _equals = _comparison("==", "!=", operator.eq)
+    __truediv__, __rtruediv__ = _as_int(operator.truediv), _as_int(lambda a, b: b / a)
+    __pow__, __rpow__ = _as_int(operator.pow), _as_int(lambda a, b: b**a)
+
+    def __eq__(self, other: object) -> bool:
+        equal: bool = self._equals(other)
+        if equal and isinstance(other, int | Symbolic):
+            self._learn(simplify(self), simplify(other))
+        return equal
+
+    def _learn(self, a: Size, b: Size) -> None:
+        for unknown, value in ((b, a), (a, b)):
+            if isinstance(unknown, Symbolic) and len(unknown.atoms) == 1:
+                if isinstance(value, int):
+                    self.symbols.known[unknown.atoms[0]] = value // unknown.coefficient
+                    return
+                if unknown.coefficient == 1 and unknown.atoms[0] not in value.atoms:
+                    self.symbols.known[unknown.atoms[0]] = value
+                    return
+
+    def __index__(self) -> int:
+        size = simplify(self)
+        for atom in size.atoms if isinstance(size, Symbolic) else ():
+            value = self.symbols.known[atom] = self.symbols.examples[atom]
+            self.symbols.guards[f"{atom} == {value}"] = None
+        return example(size)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __bool__(self) -> bool:
+        return self != 0
+
+    def __repr__(self) -> str:
+        return str(example(self))
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, Symbolic):
+            return simplify(Symbolic(self.symbols, self.coefficient * other.coefficient, self.atoms + other.atoms))
+        if isinstance(other, int):
+            return simplify(Symbolic(self.symbols, self.coefficient * other, self.atoms))
+        return int(self) * other
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __add__(self, other: Any) -> Any:
+        return self if same(other, 0) else _opaque("({} + {})", operator.add, self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Any) -> Any:
+        exact = quotient(self, other) if isinstance(other, int | Symbolic) else None
+        return _opaque("(({}) // ({}))", operator.floordiv, self, other) if exact is None else exact
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return _opaque("(({}) // ({}))", operator.floordiv, other, self)
+
+    def __mod__(self, other: Any) -> Any:
+        return 0 if quotient(self, other) is not None else _opaque("(({}) % ({}))", operator.mod, self, other)
+
+    def __rmod__(self, other: Any) -> Any:
+        return _opaque("(({}) % ({}))", operator.mod, other, self)
+
+
+Size = int | Symbolic
+#: A size in code that does arithmetic on it.
+Extent = Any
+
+
+def simplify(size: Size) -> Size:
+    """The size with everything that has been learnt so far put in."""
+    if not isinstance(size, Symbolic):
+        return size
+    coefficient, atoms, pending = size.coefficient, [], list(size.atoms)
+    while pending:
+        atom = pending.pop()
+        value = size.symbols.known.get(atom)
+        if value is None:
+            atoms.append(atom)
+        elif isinstance(value, int):
+            coefficient *= value
+        else:
+            coefficient *= value.coefficient
+            pending += value.atoms
+    return Symbolic(size.symbols, coefficient, tuple(sorted(atoms))) if atoms and coefficient else coefficient
+
+
+def is_fixed(size: Size) -> bool:
+    return isinstance(simplify(size), int)
+
+
+def example(size: Size) -> int:
+    """The value in the call being traced. It records no guard, so use it only for estimates and messages."""
+    if isinstance(size, Symbolic):
+        return size.coefficient * math.prod(size.symbols.examples[atom] for atom in size.atoms)
+    return size
+
+
+def text(size: Size) -> str:
+    size = simplify(size)
+    if not isinstance(size, Symbolic):
+        return str(size)
+    return " * ".join([str(size.coefficient)] * (size.coefficient != 1) + list(size.atoms))
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two sizes are equal in every call that the plan serves. It records no guard."""
+    return text(a) == text(b)
+
+
+def product(sizes: Iterable[Size]) -> Extent:
+    return simplify(math.prod(sizes))
+
+
+def quotient(a: Size, b: Size) -> Size | None:
+    """a / b, if that is a whole number whatever the symbols are."""
+    a, b = simplify(a), simplify(b)
+    (top, above), (bottom, below) = (
+        (s.coefficient, Counter(s.atoms)) if isinstance(s, Symbolic) else (s, Counter()) for s in (a, b)
+    )
+    if not bottom or top % bottom or below - above:
+        return None
+    return (
+        simplify(Symbolic(a.symbols, top // bottom, tuple((above - below).elements())))
+        if isinstance(a, Symbolic)
+        else top // bottom
+    )
+
+
+def _opaque(template: str, compute: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    if not (isinstance(a, int | Symbolic) and isinstance(b, int | Symbolic)):
+        return compute(*(int(size) if isinstance(size, Symbolic) else size for size in (a, b)))
+    free = [size for size in map(simplify, (a, b)) if isinstance(size, Symbolic)]
+    value = compute(example(a), example(b))
+    return simplify(free[0].symbols.atom(template.format(text(a), text(b)), value)) if free else value
+
+
+def ceil_div(a: Extent, b: Extent) -> Extent:
+    exact = quotient(a, b)
+    return (a + b - 1) // b if exact is None else exact
+
+
+def round_up(size: Extent, multiple: int) -> Extent:
+    return ceil_div(size, multiple) * multiple
+
+
+def least(a: Size, b: Size) -> Extent:
+    return _opaque("min({}, {})", min, a, b)
+
+
+def most(a: Size, b: Size) -> Extent:
+    return _opaque("max({}, {})", max, a, b)
+
+
+def size_class(size: Size, largest: int = 4096) -> int:
+    """The power of two at or above the size, up to `largest`. The plan serves the whole class."""
+    bound = min(1 << max(example(size) - 1, 0).bit_length(), largest)
+    if isinstance(size := simplify(size), Symbolic):
+        low, high = f"{bound // 2} < " * (bound > 1), f" <= {bound}" * (bound < largest)
+        size.symbols.guards[f"{low}{text(size)}{high}"] = None
+    return bound
