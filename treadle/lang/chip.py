@@ -18,6 +18,8 @@ class Intrinsic(NamedTuple):
     """A call of an LLVM intrinsic. `{0}`, `{1}`... stand for the operands."""
 
     call: str
+    #: Lines of IR that come first. Each gives an i32, which counts as one more operand.
+    steps: tuple[str, ...] = ()
 
 
 class Assembly(NamedTuple):

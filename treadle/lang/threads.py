@@ -32,7 +32,8 @@ def lane_index() -> Value:
 
 def wave_index() -> Value:
     """Comes through a shuffle, which shows the assembler that it is the same in every lane."""
-    return shuffle(thread_index() // target().wave, 0)
+    index = thread_index() // target().wave
+    return run("first_lane", index).view(i32) if target().has("first_lane") else shuffle(index, 0)
 
 
 def first_on_this_worker() -> Value | bool:
