@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from treadle.errors import unknown
 from treadle.lang import Target
-from treadle.targets import nvidia
+from treadle.targets import amd, nvidia
 from treadle.targets.arm import NEON, arm
 from treadle.targets.x86 import AVX2, AVX512, x86
 
@@ -17,7 +17,7 @@ CPU_TARGETS = ("host", "x86-avx2", "x86-avx512", "arm-neon", "portable")
 
 
 def target_names() -> list[str]:
-    return [*CPU_TARGETS, *nvidia.CHIPS]
+    return [*CPU_TARGETS, *nvidia.CHIPS, *amd.CHIPS]
 
 
 @cache
@@ -52,6 +52,8 @@ def _host() -> Target:
 def find_target(name: str) -> Target:
     if name in nvidia.CHIPS:
         return nvidia.nvidia(name)
+    if name in amd.CHIPS:
+        return amd.amd(name)
     match name:
         case "host":
             return _host()

@@ -24,6 +24,13 @@ class Dialect:
     atomic_order: str = "seq_cst"
     #: Inline assembly's constraint letters, for f32 and for other registers by their bits.
     register_classes: Mapping[str | int, str] = field(default_factory=dict)
+    #: Lines that end the module.
+    metadata: str = ""
+
+
+def _fenced(scope: str, barrier: str) -> str:
+    """AMD's barriers order no memory by themselves."""
+    return f'fence syncscope("{scope}") release\ncall void @{barrier}()\nfence syncscope("{scope}") acquire'
 
 
 DIALECTS = {
@@ -45,5 +52,20 @@ DIALECTS = {
         'convergent "nvvm.reqntid"="{threads}" "nvvm.minctasm"="{residency}"',
         atomic_order='syncscope("device") acq_rel',
         register_classes={"f32": "f", 32: "r", 64: "l"},
+    ),
+    "amd": Dialect(
+        "ptr addrspace(1)",
+        "ptr addrspace(3)",
+        "call void @llvm.prefetch.p1({pointer}, i32 0, i32 3, i32 1)",
+        "amdgpu_kernel",
+        "llvm.amdgcn.workitem.id.x",
+        "llvm.amdgcn.workgroup.id.x",
+        _fenced("workgroup", "llvm.amdgcn.s.barrier"),
+        _fenced("wavefront", "llvm.amdgcn.wave.barrier"),
+        'convergent "amdgpu-flat-work-group-size"="{threads},{threads}" "uniform-work-group-size"="true"',
+        stack=", addrspace(5)",
+        atomic_order='syncscope("agent") acq_rel',
+        # Version 5 is the newest that every ROCm 6 loads.
+        metadata='!llvm.module.flags = !{!9}\n!9 = !{i32 1, !"amdhsa_code_object_version", i32 500}\n',
     ),
 }

@@ -100,7 +100,7 @@ class _Lowering:
         self.block(kernel.body)
         attributes = dialect.attributes.format(threads=kernel.threads, residency=kernel.residency)
         start = f'target triple = "{self.target.llvm[0]}"\n{head} @{kernel.name}({signature}) nounwind {attributes} {{'
-        return "\n".join([start, "entry:", *self.entry, *self.lines, end, "}", _METADATA])
+        return "\n".join([start, "entry:", *self.entry, *self.lines, end, "}", _METADATA + dialect.metadata])
 
     def spell(self, dtype: DType, lanes: int = 1) -> str:
         if dtype.kind == "address":
@@ -326,7 +326,10 @@ class _Lowering:
     def op_instruction(self, statement: Statement, *operands: Register) -> str | None:
         record: Instruction = statement.detail
         if isinstance(record.spelling, Intrinsic):
-            call = "@" + record.spelling.call.format(*map(self.typed, operands))
+            arguments = [self.typed(operand) for operand in operands]
+            for step in record.spelling.steps:
+                arguments.append("i32 " + self.add(step.format(*arguments)))
+            call = "@" + record.spelling.call.format(*arguments)
             if record.result is not None:
                 return self.add(f"call {self.spell(*record.result)} {call}")
             self.lines.append(f"call void {call}")
