@@ -10,7 +10,7 @@ from treadle.graph import Tensor, elementwise
 from treadle.motifs.activations import PAIR, UNARY, find_function
 from treadle.motifs.checks import float_tensor, shaped
 from treadle.motifs.matmul import project
-from treadle.motifs.rows import op
+from treadle.motifs.rows import gather, op
 from treadle.motifs.rows.publish import index_tensor
 
 Activation = str | Callable[..., Any]
@@ -67,3 +67,18 @@ def gated_matmul_id(x: Any, gate: Any, up: Any, ids: Any, activation: Activation
     """`gated_matmul` with the experts that `ids` chooses, as in `matmul_id`."""
     x = _for_each_choice(x, ids)
     return gate_pair(x, gate, up, activation, ids).astype(x.dtype)
+
+
+@op
+def matmul_selected(
+    x: Any, w: Any, rows: Any, bias: Any = None, residual: Any = None, activation: Activation | None = None
+) -> Tensor:
+    """matmul(x, w, ...)[rows], computing only those rows. `residual` has a row for each row of x [M, K]."""
+    x = float_tensor(x, "x", 2)
+    chosen = project(gather(x, rows), w)
+    kept = (
+        None
+        if residual is None
+        else gather(shaped(residual, "residual", (x.shape[0], chosen.shape[-1]), exactly=True), rows)
+    )
+    return finish(chosen, bias, kept, activation).astype(x.dtype)

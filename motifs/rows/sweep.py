@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from treadle.graph import Apply, Cursor, Operand, Reduce, Term, grain_of, walk
 from treadle.lang import (
+    DType,
     Index,
     Value,
     across_threads,
@@ -24,6 +25,7 @@ from treadle.lang import (
     variable,
     when,
 )
+from treadle.lang.threads import Combine
 
 #: A GPU thread keeps up to this many of a row's values in registers from one pass to the next.
 _HELD = 32
@@ -36,14 +38,13 @@ class Run:
     column: Index
     pieces: list[tuple[Cursor, Value | bool]]
 
-    def gather(self, read: Callable[[Cursor], Value], fill: float = 0.0) -> Value:
-        """The f32 values of the whole run, with `fill` past the row's end."""
-        return join(
-            constant([fill] * at.lanes, f32)
-            if exists is False
-            else select(exists, as_value(read(at)).to(f32).spread(at.lanes), fill)
-            for at, exists in self.pieces
-        )
+    def gather(self, read: Callable[[Cursor], Value], fill: float = 0.0, dtype: DType = f32) -> Value:
+        """The values of the whole run, with `fill` past the row's end."""
+        values = [constant([fill] * at.lanes, dtype) for at, _ in self.pieces]
+        for place, (at, exists) in enumerate(self.pieces):
+            if exists is not False:
+                values[place] = select(exists, as_value(read(at)).to(dtype), values[place])
+        return join(values)
 
     def write(self, sinks: Sequence[Term], allowed: Value | bool = True) -> None:
         for at, exists in self.pieces:
@@ -85,12 +86,10 @@ class Sweep:
                 self._held[index] = self._run(index * stride, index < whole)
             yield self._held[index]
 
-    def reduce(
-        self, part: Callable[[Cursor], Value], combine: Callable[[Value, Value], Value], identity: float
-    ) -> Value:
-        partial = variable(constant([identity] * self.run, f32))
+    def reduce(self, part: Callable[[Cursor], Value], combine: Combine, identity: float, dtype: DType = f32) -> Value:
+        partial = variable(constant([identity] * self.run, dtype))
         for run in self.runs():
-            partial.set(combine(partial.get(), run.gather(part, identity)))
+            partial.set(combine(partial.get(), run.gather(part, identity, dtype)))
         return across_threads(fold(partial.get(), combine), combine, self.team)
 
     def finish_reductions(self) -> None:
@@ -98,7 +97,9 @@ class Sweep:
         self._hold_operands()
         for term in walk(self.terms):
             if isinstance(term, Apply) and isinstance(hook := term.hook, Reduce):
-                total = self.reduce(lambda at: hook.part.value(at, *term.inputs), hook.combine, hook.identity)
+                total = self.reduce(
+                    lambda at: hook.part.value(at, *term.inputs), hook.combine, hook.identity, term.dtype
+                )
                 self.start.totals[id(term)] = total
 
     def _hold_operands(self) -> None:

@@ -1,5 +1,6 @@
 """Graphs of motifs: tracing, fusing, planning and calling them. Nothing here names a particular motif."""
 
+from treadle.graph.binding import BoundCall
 from treadle.graph.compiled import Compiled
 from treadle.graph.fusion import Finish, Group
 from treadle.graph.lowering import Arguments, Lowering

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.graph.nodes import Aliasing
 from treadle.graph.plan import Place, Plan
 from treadle.graph.signature import Layout, Listed
 from treadle.graph.views import overlaps_itself
-from treadle.runtime import Array, Buffer, Device, Step, open_device
+from treadle.runtime import Array, Buffer, Device, Program, Step, open_device
 from treadle.runtime.arrays import NUMPY, OWN, Library, host_view, library_of
 
 _MOST_BLOCKS = 2**31 - 1
@@ -72,12 +75,11 @@ class Binding:
                 raise InputError(
                     f"an array that is written overlaps itself: its strides are {list(layouts[slot].strides)}"
                 )
-        self.spans = [layout.span for layout in layouts]
+        self.layouts, self.spans = layouts, [layout.span for layout in layouts]
         here = [slot for slot in range(self._arguments) if slot not in self.moved and type(arrays[slot]) is not Listed]
         #: The argument whose library makes the results, and whose stream they are computed on.
-        self.like = (
-            here or [s for s in self.moved if s < self._arguments and type(arrays[s]) is not Listed] or [None]
-        )[0]
+        moved = [slot for slot in self.moved if slot < self._arguments and type(arrays[slot]) is not Listed]
+        self.like = next(iter(here + moved), None)
         self.library = NUMPY if self.like is None else library_for(arrays[self.like])
         self.round_trip = not self.device.is_host and not here
 
@@ -133,14 +135,21 @@ class Binding:
             if distinct and len({index for index in indices if index >= 0}) < sum(index >= 0 for index in indices):
                 raise InputError(f"{name} names a row twice, so the result would depend on which write came last")
 
-    def overlapping(self, addresses: list[int]) -> bool:
-        """Whether an array that is written shares memory with another."""
+    def aliasing(self, addresses: list[int]) -> Aliasing:
+        """How the arrays that are written share memory with the others."""
         spans = [(address + low, address + high) for address, (low, high) in zip(addresses, self.spans)]
-        return any(
-            slot != other and slot not in self.moved and low < spans[slot][1] and spans[slot][0] < high
-            for slot in self.written
-            for other, (low, high) in enumerate(spans)
-        )
+        twins = {}
+        for slot in self.written:
+            start, end = spans[slot]
+            for other in (
+                other for other, (low, high) in enumerate(spans) if low < end and start < high and other != slot
+            ):
+                alike = addresses[slot] == addresses[other] and self.layouts[slot] == self.layouts[other]
+                if not alike or max(slot, other) >= self._arguments:
+                    return None
+                first = min(twins.get(slot, slot), other)
+                twins.update(dict.fromkeys((slot, other), first))
+        return tuple((slot, first) for slot, first in twins.items() if slot != first)
 
     def add_captured(self, arrays: list[Any], addresses: list[int], kept: list[Any]) -> None:
         for array, expected in zip(self.loose, self.forms):
@@ -151,7 +160,10 @@ class Binding:
             arrays.append(array)
             addresses.append(address)
 
-    def run(self, arrays: list[Any], addresses: list[int], residents: list[Any], kept: list[Any]) -> Any:
+    def run(
+        self, arrays: list[Any], addresses: list[int], residents: list[Any], kept: list[Any], now: bool = True
+    ) -> Any:
+        """Completes `addresses`, and unless told not to, runs. `kept` collects what must stay alive meanwhile."""
         device, library = self.device, self.library
         like = None if self.like is None else arrays[self.like]
         maker = OWN if self.round_trip else library
@@ -171,7 +183,8 @@ class Binding:
                 scratch, address = maker.scratch(like, self.scratch, device, stream)
                 kept.append(scratch)
                 addresses.append(address)
-            self.program.run(addresses, stream)
+            if now:
+                self.program.run(addresses, stream)
         if self.moved:
             made = self._bring_back(arrays, addresses, made, like, stream)
         returns = self.plan.returns
@@ -199,3 +212,29 @@ class Binding:
         if isinstance(returns, Place):
             return {"output": made, "argument": arrays, "captured": self.plan.captured}[returns.kind][returns.number]
         return returns and type(returns)(self._result(item, arrays, made) for item in returns)
+
+
+@dataclass(eq=False)
+class BoundCall:
+    """A call with all its arguments fixed. Calling it runs the launches again, on what the arrays hold by then."""
+
+    device: Device
+    steps: list[Step]
+    result: Any
+    stream: int
+    kept: list[Any]
+
+    @classmethod
+    def chain(cls, calls: Sequence[BoundCall]) -> BoundCall:
+        """The calls one after another, as one program."""
+        steps = [step for call in calls for step in call.steps]
+        return cls(calls[0].device, steps, calls[-1].result, calls[0].stream, list(calls))
+
+    @cached_property
+    def _program(self) -> Program:
+        return self.device.program(self.steps)
+
+    def __call__(self) -> Any:
+        if self.steps:
+            self._program.run((), self.stream)
+        return self.result

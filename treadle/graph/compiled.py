@@ -9,9 +9,9 @@ from functools import update_wrapper
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.graph.binding import Binding
+from treadle.graph.binding import Binding, BoundCall
 from treadle.graph.lowering import RowLowering
-from treadle.graph.nodes import Graph, Resident, active_graph
+from treadle.graph.nodes import Aliasing, Graph, Resident, active_graph
 from treadle.graph.operations import Store
 from treadle.graph.plan import Plan, Planner
 from treadle.graph.signature import Layout, Listed, Signature, hashable, leaves, nesting
@@ -49,6 +49,17 @@ class Compiled:
             if device is not None:
                 raise InputError(f"{self.__name__}: device= belongs on the outermost call")
             return self._inline(*arguments, **options)
+        return self._call(arguments, options, device, True)
+
+    def bind(self, *arguments: Any, device: str | Device | None = None, **options: Any) -> BoundCall:
+        """Prepares a call without running it, to be run many times with no work in Python.
+
+        Its arrays must be on the device. Indices in them are checked as it runs, and no longer beforehand.
+        """
+        bound: BoundCall = self._call(arguments, options, device, False)
+        return bound
+
+    def _call(self, arguments: tuple[Any, ...], options: dict[str, Any], device: str | Device | None, now: bool) -> Any:
         values = (*arguments, *options.values()) if options else arguments
         key: list[Any] = [device, *options]
         arrays: list[Any] = []
@@ -57,15 +68,22 @@ class Compiled:
         kept: list[Any] = []
         try:
             self._gather(values, key, arrays, addresses, residents, kept)
-            binding = self._bindings.get(tuple(key)) or self._bind(tuple(key), values, tuple(options), device, False)
+            binding = self._bindings.get(tuple(key)) or self._bind(tuple(key), values, tuple(options), device, ())
             if binding.loose:
                 binding.add_captured(arrays, addresses, kept)
-            if binding.written and binding.overlapping(addresses):
-                key.append("overlapping")
-                binding = self._bindings.get(tuple(key)) or self._bind(tuple(key), values, tuple(options), device, True)
-            if binding.written or binding.checks:
-                binding.check(arrays)
-            return binding.run(arrays, addresses, residents, kept)
+            if binding.written and (aliasing := binding.aliasing(addresses)) != ():
+                aliased = (*key, aliasing)
+                binding = self._bindings.get(aliased) or self._bind(aliased, values, tuple(options), device, aliasing)
+            if now:
+                if binding.written or binding.checks:
+                    binding.check(arrays)
+                return binding.run(arrays, addresses, residents, kept)
+            if binding.moved:
+                raise InputError(f"bind needs its arrays to be on {binding.device} already")
+            result = binding.run(arrays, addresses, residents, kept, now=False)
+            steps = binding.program.placed(addresses) if binding.program else []
+            stream = 0 if binding.like is None else binding.library.stream(arrays[binding.like])
+            return BoundCall(binding.device, steps, result, stream, [binding, arrays, residents, kept])
         except InputError as error:
             raise self._named(error) from None
 
@@ -100,7 +118,12 @@ class Compiled:
                 self._gather(flat, key, arrays, addresses, residents, kept)
 
     def _bind(
-        self, key: Hashable, values: Sequence[Any], keywords: tuple[str, ...], asked: str | Device | None, overlap: bool
+        self,
+        key: Hashable,
+        values: Sequence[Any],
+        keywords: tuple[str, ...],
+        asked: str | Device | None,
+        aliasing: Aliasing,
     ) -> Binding:
         items, arrays = list(leaves(values)), {}
         for place, item in enumerate(items):
@@ -116,18 +139,18 @@ class Compiled:
                 items[place] = layout._replace(strides=dense_strides(layout.shape), aligned=True)
         signature = Signature(nesting(values), keywords, items)
         with self._planning:
-            plan = self._find_plan(signature, device.target, overlap)
+            plan = self._find_plan(signature, device.target, aliasing)
             binding = Binding(plan, signature.numbers, device, list(arrays.values()), layouts)
             if len(self._bindings) >= _BINDINGS_KEPT:
                 del self._bindings[next(iter(self._bindings))]
             self._bindings[key] = binding
         return binding
 
-    def _find_plan(self, signature: Signature, target: Target, overlap: bool = False) -> Plan:
-        plans = self._plans.setdefault((target, overlap, signature.key), [])
+    def _find_plan(self, signature: Signature, target: Target, aliasing: Aliasing = ()) -> Plan:
+        plans = self._plans.setdefault((target, aliasing, signature.key), [])
         plan = next((plan for plan in plans if plan.serves(*signature.numbers)), None)
         if plan is None:
-            with Graph(target, overlap).recording() as graph:
+            with Graph(target, aliasing).recording() as graph:
                 plan = Planner(graph, self._lower_rows).build(*signature.call(self._inline, graph))
             plans.append(plan)
         return plan
@@ -190,7 +213,5 @@ def _deliver(result: Any, out: Any) -> Any:
     out = as_tensor(out, "out")
     if not isinstance(result, Tensor) or out.dtype is not result.dtype or out.shape != result.shape:
         raise InputError(f"out is {out}, but the result is {result}")
-    if result.source.node is None:
-        result = result.copy()
     apply(Store(), [out, result], out.shape, out.dtype)
     return out

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from treadle.graph.nodes import Graph, Node, Source
-from treadle.graph.operations import Core, Reduce
+from treadle.graph.operations import Core, Hook, Map, Reduce, Store
 from treadle.graph.sizes import Size, product, text
 from treadle.graph.tensor import Tensor
 
@@ -143,13 +143,16 @@ class _Fuser:
     def try_epilogue(self, node: Node, group: Group) -> None:
         level = self.level[node]
         recent = [(place, producer) for place, producer in _producers(node) if self.level[producer] == level]
-        if node.output.reduced is not None or any(self.level[earlier] == level for earlier in self.waits_for(node)):
+        if node.output.reduced is not None or not recent:
             return
         if not all(producer in self.finish and _computable_in_place(node, place) for place, producer in recent):
             return
         joined = [finish for finish in group.finishes if any(self.finish[p] is finish for _, p in recent)]
         widths = {text(finish.width) for finish in joined}
         merged = Finish(sorted([node, *(n for f in joined for n in f.nodes)], key=lambda n: n.index), joined[0].width)
+        hazards = [(earlier, n) for n in merged.nodes for earlier in self.waits_for(n) if self.level[earlier] == level]
+        if not all(earlier in merged.nodes and self.may_share(earlier, n, merged.nodes) for earlier, n in hazards):
+            return
         core = group.cores[0].operation
         assert isinstance(core, Core)
         if len(widths) == 1 and widths <= _widths(node).keys() and core.can_finish(merged.nodes):
@@ -164,8 +167,9 @@ class _Fuser:
         reads = [(reader, place) for reader, place in self.readers[node] if self.group[reader] is group]
         if not all(_computable_in_place(*read) for read in reads):
             return False
-        if any(self.group[later].order <= group.order for later in self.successors[node]):
-            return False
+        for later in (later for later in self.successors[node] if self.group[later].order <= group.order):
+            if group.finishes or self.group[later] is not group or not self.may_share(node, later, group.inlined):
+                return False
         if group.finishes:
             contexts = {self.context[reader] for reader, _ in reads}
             in_epilogue = any(self.is_in_epilogue(reader) for reader, _ in reads)
@@ -182,6 +186,17 @@ class _Fuser:
         group.inlined.append(node)
         self.group[node] = group
         return True
+
+    def may_share(self, reader: Node, writer: Node, beside: Sequence[Node]) -> bool:
+        """Whether one kernel may read an array and overwrite it: so it may if each place reads only itself."""
+        destination = writer.inputs[0]
+        aliases = (tensor for tensor in reader.inputs if self.graph.may_alias(tensor, destination))
+        return (
+            isinstance(reader.operation, Map | Reduce)
+            and isinstance(writer.operation, Store)
+            and all(tensor.key == destination.key for tensor in aliases)
+            and all(node.operation.local for node in beside if isinstance(node.operation, Hook))
+        )
 
     def is_in_epilogue(self, node: Node) -> bool:
         if node in self.finish:

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 
 PRECISIONS = ("default", "exact")
 
+#: The array arguments that are the very same view as an earlier one, by their places; None if others overlap too.
+Aliasing = tuple[tuple[int, int], ...] | None
+
 
 class Resident(ABC):
     """An argument that is not an array, and is prepared once for each device: a weight, for one."""
@@ -89,7 +92,7 @@ class IndexCheck:
 
 
 class Graph:
-    def __init__(self, target: Target, arguments_overlap: bool = False) -> None:
+    def __init__(self, target: Target, aliasing: Aliasing = ()) -> None:
         self.target, self.symbols, self.options = target, Symbols(), Options()
         self.nodes: list[Node] = []
         self.checks: list[IndexCheck] = []
@@ -98,7 +101,7 @@ class Graph:
         self.outside: dict[Hashable, Tensor] = {}
         self.alive: list[Resident] = []
         self.known: dict[Hashable, Source] = {}
-        self._overlap = arguments_overlap
+        self.twins, self._overlap = dict(aliasing or ()), aliasing is None
         self._writer: dict[object, Node] = {}
         self._readers: dict[object, list[Node]] = {}
 
@@ -121,6 +124,9 @@ class Graph:
         """The index of the last node that changed any of the tensors in place, or -1."""
         writers = (self._writer.get(self._memory(tensor.source)) for tensor in tensors if tensor.source.node is None)
         return max((writer.index for writer in writers if writer), default=-1)
+
+    def may_alias(self, a: Tensor, b: Tensor) -> bool:
+        return a.source.node is None and b.source.node is None and self._memory(a.source) is self._memory(b.source)
 
     def _memory(self, source: Source) -> object:
         return self if self._overlap and source.constant is None else source

@@ -141,6 +141,7 @@ class Signature:
                     shape = (next(symbols), *shape)
                     strides = (dense if stride_kind == "d" else next(symbols) if stride_kind == "s" else 0, *strides)
                 item = Tensor(Source(shape, item.dtype, argument=len(tensors), aligned=item.aligned), shape, strides)
+                item = tensors[graph.twins[len(tensors)]] if len(tensors) in graph.twins else item
                 tensors.append(item)
             elif isinstance(item, Resident):
                 item = item.stand_in()

@@ -17,7 +17,7 @@ from treadle.graph.operations import Map, Operation, Reduce, Slot
 from treadle.graph.sizes import Extent, Size, Symbolic, least, most, product, quotient, same, text
 from treadle.graph.terms import working_type
 from treadle.graph.views import Shape, broadcast_shape, merged_axes, strides_after_reshape
-from treadle.lang import DType, as_value, f32, f64, larger, pointer, trace
+from treadle.lang import DType, as_value, f32, f64, i64, larger, pointer, trace
 from treadle.lang.tracing import mistake
 from treadle.lang.types import promote
 from treadle.runtime.arrays import dense_strides, dtype_of, library_of
@@ -38,6 +38,8 @@ class Tensor:
     shape: Shape
     strides: Shape
     offset: Extent = 0
+    #: Another type of the same size, as which the source's bits are read.
+    read_as: DType | None = None
 
     __array_ufunc__ = None
     __hash__ = object.__hash__
@@ -58,7 +60,7 @@ class Tensor:
 
     @property
     def dtype(self) -> DType:
-        return self.source.dtype
+        return self.read_as or self.source.dtype
 
     @property
     def ndim(self) -> int:
@@ -70,7 +72,7 @@ class Tensor:
 
     @property
     def key(self) -> Hashable:
-        return self.source, *map(text, (*self.shape, *self.strides, self.offset))
+        return self.source, self.read_as, *map(text, (*self.shape, *self.strides, self.offset))
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
@@ -83,7 +85,9 @@ class Tensor:
         shape, strides = (self.shape, self.strides) if shape is None or strides is None else (shape, strides)
         axes = merged_axes(shape, strides)
         in_order = len(axes) <= 1 and all(same(stride, 1) for _, stride in axes)
-        return in_order and same(self.offset, 0) and same(product(shape), product(self.source.shape))
+        return (
+            in_order and not self.read_as and same(self.offset, 0) and same(product(shape), product(self.source.shape))
+        )
 
     def spreads_rows(self) -> bool:
         """Whether it repeats each value of a reduction along that value's row."""
@@ -144,7 +148,7 @@ class Tensor:
             else:
                 start = item + extent if item < 0 else item
             offset = offset + start * stride
-        return Tensor(self.source, tuple(extent for extent, _ in kept), tuple(stride for _, stride in kept), offset)
+        return replace(self, shape=tuple(e for e, _ in kept), strides=tuple(s for _, s in kept), offset=offset)
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         """An elementwise result is recomputed at the larger shape, so that it still fuses."""
@@ -201,6 +205,10 @@ def apply(operation: Operation, inputs: Sequence[Tensor], shape: Shape, dtype: D
         *(tensor.key for tensor in inputs),
     )
     if operation.writes:
+        inputs = [
+            inputs[0],
+            *(tensor.copy() if graph.may_alias(tensor, inputs[0]) else tensor for tensor in inputs[1:]),
+        ]
         return Tensor.of(graph.add(operation, inputs, output, **extras))
     if key not in graph.known:
         graph.known[key] = graph.add(operation, inputs, output, **extras)
@@ -296,13 +304,18 @@ def full(shape: Sequence[Size], value: float, dtype: DType) -> Tensor:
 
 
 def reduce_rows(combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any) -> Tensor:
-    """Combines `part(*arguments)` along the last axis, in f32 and in a fixed order. The axis stays, with extent 1."""
+    """Combines `part(*arguments)` along the last axis, in a fixed order. The axis stays, with extent 1.
+
+    Floats are combined in f32, and integers in i64.
+    """
     motif, tensors, shape = _bind(part, arguments, {})
     if not shape:
         raise InputError("a reduction needs a tensor with at least one axis")
+    dtype = f32 if _result_type(motif, tuple(tensor.dtype for tensor in tensors)).is_float else i64
+    start = start if dtype is f32 else int(max(min(start, 2**63 - 1), -(2**63)))
     if not int(shape[-1]):
-        return full((*shape[:-1], 1), start, f32)
-    return apply(Reduce(motif, combine, start), tensors, (*shape[:-1], 1), f32)
+        return full((*shape[:-1], 1), start, dtype)
+    return apply(Reduce(motif, combine, start), tensors, (*shape[:-1], 1), dtype)
 
 
 def row_sum(*arguments: Any, of: Callable[..., Any] = identity) -> Tensor:

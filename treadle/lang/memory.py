@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from treadle.lang.ir import Access
-from treadle.lang.tracing import current
+from treadle.lang.tracing import current, target
 from treadle.lang.types import DType, boolean, global_address, i32, i64, shared_address, u8
 from treadle.lang.value import Index, Number, Value, as_value, choose, emit
 
@@ -88,6 +88,10 @@ class Pointer:
 
     def _atomic(self, kind: str, *numbers: Number) -> Value:
         values = [as_value(number, self.dtype).to(self.dtype) for number in numbers]
+        if self.address.dtype is shared_address and kind == "add" and not target().is_gpu:  # A worker's own scratch.
+            before = self.load()
+            self.store(before + values[0])
+            return before
         return emit("atomic", (self.dtype, 1), self.address, *values, detail=kind)
 
     def _access(self, lanes: int) -> Access:

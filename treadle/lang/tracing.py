@@ -13,7 +13,7 @@ from treadle.errors import TraceError
 from treadle.lang.chip import Target
 from treadle.lang.ir import Block, Kernel, Line
 
-_HERE = os.path.dirname(__file__)
+_HERE = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), part, "") for part in ("lang", "graph"))
 _state = threading.local()
 
 
@@ -56,7 +56,7 @@ def trace(name: str, body: Callable[[], None], target: Target, threads: int = 1,
 
 
 def user_line() -> Line:
-    """The innermost line outside the language itself."""
+    """The innermost line outside the language and the graph."""
     frame = sys._getframe(1)
     while frame.f_back and (frame.f_code.co_filename.startswith(_HERE) or "contextlib" in frame.f_code.co_filename):
         frame = frame.f_back

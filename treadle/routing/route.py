@@ -16,7 +16,7 @@ class Rejection:
 @dataclass(frozen=True)
 class Route:
     table: str
-    problem: str
+    problem: Any
     family: str
     #: The edges of the path, in order, and the configuration of each one's kernel.
     kernels: tuple[str, ...]
@@ -39,7 +39,7 @@ class Route:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            "problem": self.problem,
+            "problem": str(self.problem),
             "family": self.family,
             "kernels": list(self.kernels),
             "settings": [str(setting or "") for setting in self.settings],

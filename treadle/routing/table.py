@@ -42,6 +42,8 @@ class RouteTable(Generic[Problem]):
     def __init__(self, name: str, start: str, goal: str, edges: Sequence[Edge[Problem]]) -> None:
         self.name, self.start, self.goal, self.edges = name, start, goal, tuple(edges)
         self.families = tuple(dict.fromkeys(edge.family for edge in edges if edge.family))
+        #: Measured winners, which take the place of the estimates: the edge that multiplies, and its setting.
+        self.measured: dict[Problem, tuple[str, Any]] = {}
         self._resolved = lru_cache(maxsize=4096)(self._resolve)
 
     @cached_property
@@ -64,15 +66,17 @@ class RouteTable(Generic[Problem]):
 
     def route(self, problem: Problem, forced: str | None = None) -> Route:
         """The cheapest route; or the cheapest of a family, if this table has one called `forced`."""
-        return self._resolved(problem, forced if forced in self.families else None)
+        return self._resolved(problem, forced if forced in self.families else None, self.measured.get(problem))
 
-    def _resolve(self, problem: Problem, forced: str | None) -> Route:
+    def _resolve(self, problem: Problem, forced: str | None, measured: tuple[str, Any] | None) -> Route:
         offers: dict[Edge[Problem], Offer | Refusal] = {}
         for edge in self.edges:
             try:
                 offers[edge] = min(edge.offers(problem), key=lambda offer: offer.seconds)
             except Refusal as refusal:
                 offers[edge] = refusal
+            if measured and edge.name == measured[0]:
+                offers[edge] = Offer(-1.0, measured[1])
         priced, rejected = [], []
         for path in self.paths:
             family, names = next(edge.family for edge in path if edge.family), tuple(edge.name for edge in path)
@@ -93,4 +97,4 @@ class RouteTable(Generic[Problem]):
             for cost, kind, steps, _ in slower
         ]
         settings = tuple(offer.setting for offer in taken)
-        return Route(self.name, str(problem), family, names, settings, seconds, (*lost, *rejected), self.families)
+        return Route(self.name, problem, family, names, settings, seconds, (*lost, *rejected), self.families)

@@ -48,6 +48,7 @@ class Cuda(Gpu):
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self.make_current()
         self._recorder = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._mailboxes: dict[int, list[tuple[np.ndarray, Any]]] = {}
         self.open_fault_word()
 
     def _attribute(self, name: str) -> int:
@@ -83,6 +84,25 @@ class Cuda(Gpu):
             _checked(driver.cuMemcpyDtoHAsync(destination.ctypes.data, address, destination.nbytes, stream))
         self.wait(stream)
         self.raise_fault()
+
+    def read_later(self, address: int, destination: np.ndarray) -> Callable[[], None]:
+        self.enter()
+        spare = self._mailboxes.setdefault(destination.nbytes, [])
+        words, event = spare.pop() if spare else (self.mapped_words(-(-destination.nbytes // 4))[0], self._new_event())
+        _checked(driver.cuMemcpyDtoHAsync(words.ctypes.data, address, destination.nbytes, 0))
+        _checked(driver.cuEventRecord(event, 0))
+
+        def complete() -> None:
+            self.enter()
+            _checked(driver.cuEventSynchronize(event))
+            destination.reshape(-1).view(np.uint8)[:] = words.view(np.uint8)[: destination.nbytes]
+            spare.append((words, event))
+            self.raise_fault()
+
+        return complete
+
+    def _new_event(self) -> Any:
+        return _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def link(self, module: Module, binary: bytes) -> Any:
         self.enter()

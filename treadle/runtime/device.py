@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -75,6 +75,15 @@ class Program(ABC):
                 self._uses.setdefault(slot, []).append((place, number))
         self._placed: Sequence[int] = ()
 
+    def placed(self, addresses: Sequence[int]) -> list[Step]:
+        """The steps with these addresses built in."""
+        return [
+            replace(
+                step, arguments=[(None, n + (0 if slot is None else addresses[slot])) for slot, n in step.arguments]
+            )
+            for step in self.steps
+        ]
+
     def place(self, addresses: Sequence[int]) -> None:
         """Brings `words` up to date."""
         placed, words = self._placed, self._view
@@ -138,6 +147,11 @@ class Device(ABC):
 
     @abstractmethod
     def program(self, steps: Sequence[Step]) -> Program: ...
+
+    def read_later(self, address: int, destination: np.ndarray) -> Callable[[], None]:
+        """Starts a small copy to the host, on the default stream. It is complete once the result has been called."""
+        self.read(address, destination)
+        return lambda: None
 
     def synchronize(self) -> None:
         """Waits for all work, and raises what it met."""

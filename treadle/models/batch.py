@@ -1,0 +1,113 @@
+"""Some sequences being generated together: their caches, and their state on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import DeviceError
+from treadle.graph import BoundCall
+from treadle.lang import DType
+from treadle.models.steps import Steps
+from treadle.runtime import Array, Device
+
+#: Attention is planned for powers of two of keys, from this many.
+FEWEST_KEYS = 128
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+
+    def on(self, device: Device) -> list[Array | None] | None:
+        """The settings of `ops.sample`, or None for argmax."""
+        if not self.temperature:
+            return None
+        settings = (self.temperature, np.float32), (self.top_k, np.int32), (self.top_p, np.float32)
+        return [None if value is None else Array.of(np.array([value], dtype), device) for value, dtype in settings]
+
+
+def keys_for(length: int) -> int:
+    return max(1 << (length - 1).bit_length(), FEWEST_KEYS)
+
+
+def chunk_size(on_gpu: bool) -> int:
+    """Tokens of a prompt that are read at once."""
+    return 4096 if on_gpu else 512
+
+
+class Batch:
+    def __init__(
+        self, steps: Steps, device: Device, sequences: int, capacity: int, cache: tuple[DType, int], precision: str
+    ) -> None:
+        """`cache` is the type of the caches' elements, and how many of those a head has."""
+        config, self.steps, self.device, self.precision = steps.config, steps, device, precision
+        self.sequences, self.capacity = sequences, capacity
+        shape = (config.kv_heads, sequences, capacity, cache[1])
+        needed = 2 * config.layers * int(np.prod(shape)) * cache[0].size
+        if needed + steps.model.nbytes > device.memory_bytes:
+            raise DeviceError(
+                f"caches for {sequences} x {capacity} tokens take {needed / 1e9:.1f} GB, more than {device} has left"
+            )
+        self.memory = [Array.empty(shape, cache[0], device) for _ in range(2 * config.layers)]
+        self.state = Array.empty((5, sequences), "i64", device)
+        self._decodes: dict[tuple[int, Sampling], BoundCall] = {}
+
+    def read(self, sequence: int, tokens: np.ndarray, wanted: str) -> Iterator[Any]:
+        """Reads a prompt into a sequence's cache, and yields each chunk's result."""
+        size = chunk_size(self.device.target.is_gpu)
+        for start in range(0, len(tokens), size):
+            positions = np.arange(start, end := min(start + size, len(tokens)))
+            chunk = np.stack(
+                [tokens[start:end], positions, positions + sequence * self.capacity, np.full(end - start, end)]
+            )
+            result = "nothing" if wanted == "last" and end < len(tokens) else wanted
+            yield self.steps.read(
+                Array.of(chunk, self.device), self.memory, sequence, self.visible(end), result, precision=self.precision
+            )
+
+    def visible(self, length: int) -> int:
+        return min(keys_for(length), self.capacity)
+
+    def generate(
+        self, prompts: Sequence[np.ndarray], count: int, sampling: Sampling, seeds: np.ndarray
+    ) -> Iterator[list[int]]:
+        """Yields each sequence's next token, `count` times. A GPU works one step ahead of the host."""
+        lengths = np.array([len(prompt) for prompt in prompts])
+        state = np.stack(
+            [0 * lengths, lengths - 1, lengths - 1 + np.arange(len(prompts)) * self.capacity, lengths, seeds]
+        )
+        self.device.write(self.state.buffer.address, state.astype(np.int64))
+        settings = sampling.on(self.device)
+        for sequence, prompt in enumerate(prompts):
+            *_, hidden = self.read(sequence, prompt, "last")
+            self.steps.choose(hidden, self.state, settings, sequence, precision=self.precision)
+        pending, ahead = self._fetch(), not self.device.is_host
+        for length in range(int(lengths.max()) + 1, int(lengths.max()) + count):
+            if not ahead:
+                yield pending()
+            key = (self.visible(length), sampling)
+            if key not in self._decodes:
+                self._decodes[key] = self.steps.decode.bind(
+                    self.state, self.memory, key[0], settings, precision=self.precision
+                )
+            self._decodes[key]()
+            earlier, pending = pending, self._fetch()
+            if ahead:
+                yield earlier()
+        yield pending()
+
+    def _fetch(self) -> Callable[[], list[int]]:
+        tokens = np.empty(self.sequences, np.int64)
+        complete = self.device.read_later(self.state.buffer.address, tokens)
+
+        def fetched() -> list[int]:
+            complete()
+            return list(tokens.tolist())
+
+        return fetched

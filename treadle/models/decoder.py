@@ -1,0 +1,77 @@
+"""The Llama family of decoders, as plain ops. `treadle.compile` fuses a dense layer into five launches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from treadle import ops
+from treadle.graph import Tensor
+from treadle.models.config import Config
+from treadle.models.parameters import Parameters, Part
+
+
+class Places(NamedTuple):
+    """For tokens [B, T]: their positions, their rows in the caches, and each sequence's length with them."""
+
+    positions: Tensor
+    rows: Tensor
+    lengths: Tensor
+
+
+class LayerCache(NamedTuple):
+    """The keys and values, [rows, H_kv, D] for writing and [B, S, H_kv, D] for reading."""
+
+    key_rows: Tensor
+    value_rows: Tensor
+    keys: Tensor
+    values: Tensor
+
+
+def decoder(config: Config, model: Parameters, tokens: Tensor, places: Places, caches: Sequence[LayerCache]) -> Tensor:
+    """The hidden state [B, T, hidden] after the last layer."""
+    x = ops.get_rows(model.token_embd, tokens)
+    for layer, cache, window in zip(model.layers, caches, config.windows):
+        mixed = attend(config, layer, ops.rms_norm(x, layer.attn_norm, config.eps), places, cache, window)
+        x = ops.matmul(mixed, layer.attn_output, layer.attn_output_bias, residual=x)
+        x = (mixture if config.experts else feed_forward)(config, layer, ops.rms_norm(x, layer.ffn_norm, config.eps), x)
+    return x  # type: ignore[no-any-return]
+
+
+def attend(config: Config, layer: Part, x: Tensor, places: Places, cache: LayerCache, window: int | None) -> Any:
+    batch, tokens, _ = x.shape
+    q, k, v = (
+        ops.matmul(x, weight, bias).reshape(batch, tokens, -1, config.head_dim)
+        for weight, bias in (
+            (layer.attn_q, layer.attn_q_bias),
+            (layer.attn_k, layer.attn_k_bias),
+            (layer.attn_v, layer.attn_v_bias),
+        )
+    )
+    if config.qk_norm:
+        q, k = ops.rms_norm(q, layer.attn_q_norm, config.eps), ops.rms_norm(k, layer.attn_k_norm, config.eps)
+    rotation = config.rope_base, config.rope_style, config.rope_dims, config.rope_factors, config.rope_gain
+    q, k = ops.rope(q, places.positions, *rotation), ops.rope(k, places.positions, *rotation)
+    ops.set_rows(cache.key_rows, k.reshape(batch * tokens, -1, config.head_dim), places.rows)
+    ops.set_rows(cache.value_rows, v.reshape(batch * tokens, -1, config.head_dim), places.rows)
+    mixed = ops.attention(q, cache.keys, cache.values, causal=True, length=places.lengths, window=window)
+    return mixed.reshape(batch, tokens, -1)
+
+
+def feed_forward(config: Config, layer: Part, x: Tensor, skip: Tensor) -> Any:
+    gate, up = ops.matmul(x, layer.ffn_gate, layer.ffn_gate_bias), ops.matmul(x, layer.ffn_up, layer.ffn_up_bias)
+    return ops.matmul(ops.pair("swiglu", gate, up), layer.ffn_down, layer.ffn_down_bias, residual=skip)
+
+
+def mixture(config: Config, layer: Part, x: Tensor, skip: Tensor) -> Any:
+    x = x.reshape(-1, config.hidden)
+    weights, ids = ops.top_k(ops.matmul(x, layer.ffn_gate_inp), config.experts_used, config.normalize_top_k)
+    outputs = ops.matmul_id(
+        ops.gated_matmul_id(x, layer.ffn_gate_exps, layer.ffn_up_exps, ids), layer.ffn_down_exps, ids
+    )
+    chosen = (outputs[:, choice] * weights[:, choice, None] for choice in range(config.experts_used))
+    return sum(chosen, skip.reshape(x.shape)).reshape(skip.shape)
+
+
+def output_logits(config: Config, model: Parameters, x: Tensor) -> Any:
+    return ops.matmul(ops.rms_norm(x, model.output_norm, config.eps), model.output or model.token_embd)
