@@ -54,6 +54,8 @@ class AttentionTiling:
     slots: int
     warpgroups: bool = False
     residency: int = 1
+    #: Queries stay in registers. Otherwise each step reads them from shared memory.
+    holds_queries: bool = True
 
     def __str__(self) -> str:
         how = "warpgroups" if self.warpgroups else "waves"
@@ -91,13 +93,15 @@ class MatrixAttention:
             )
             ring.start()
             staged, factors = self.stage_queries(work, rows)
-            products.load_queries(staged.from_row(first_row))
+            if tiling.holds_queries:
+                products.load_queries(staged.from_row(first_row))
 
-            # A lane holds some columns of a few rows; the lanes that share those rows are its neighbours.
+            # A lane holds some columns of a few rows; the lanes that share those rows are `apart`.
             row_0, column_0 = products.matrix.c(lane_index(), 0)
             score_places, sum_places = products.places(tiling.keys), products.places(products.size)
             own_rows = sorted({row for row, _ in score_places})
             sharing = tiling.keys * len(own_rows) // len(score_places)
+            apart = next(lane for lane in range(1, target().wave) if products.matrix.c(lane, 0)[0] == 0)
             queries = [work.query(first_row + row_0 + row) for row in own_rows]
             row_factors = [factors[first_row + row_0 + row] * work.factor for row in own_rows]
             softmaxes, sums = [OnlineSoftmax() for _ in own_rows], variable(zeros(f32, len(sum_places)))
@@ -106,6 +110,8 @@ class MatrixAttention:
 
             for step in loop(work.steps):
                 with ring.take(step) as data:
+                    if not tiling.holds_queries:
+                        products.load_queries(staged.from_row(first_row))
                     keys, values = (
                         Tile(data.cast(self.dtype) + half * step_keys * self.columns, step_keys) for half in (0, 1)
                     )
@@ -122,7 +128,7 @@ class MatrixAttention:
                     with when(work.is_on_an_edge(first, tiling.keys)):
                         for own, where in zip(logits, wheres):
                             own.set(work.bounded(own, *where))
-                    largest = across_lanes(join(fold(own.get(), larger) for own in logits), larger, sharing)
+                    largest = across_lanes(join(fold(own.get(), larger) for own in logits), larger, sharing, apart)
                     shrinks = join(softmax.advance(own) for softmax, own in zip(softmaxes, largest))
                     weights = join(softmax.weights(own, fold) for softmax, own in zip(softmaxes, logits))[in_order]
                     shrunk = sums * shrinks[[own_rows.index(row) for row, _ in sum_places]]
@@ -135,8 +141,8 @@ class MatrixAttention:
         for (row, column), value in zip(sum_places, sums.get()):
             (record + column_0)[row * partials.pitch + column] = value
         for row, softmax in zip(own_rows, softmaxes):
-            total = across_lanes(softmax.total.get(), lanes=sharing)
-            with when(lane_index() % sharing == 0):
+            total = across_lanes(softmax.total.get(), lanes=sharing, stride=apart)
+            with when(lane_index() // apart % sharing == 0):
                 partials.store_state(record + row * partials.pitch, softmax.top.get(), total)
         deliver_merged(work, partials, memory, tiling.waves_k, rows)
 

@@ -79,9 +79,21 @@ def _in_f32(problem: AttentionProblem, rows: int) -> tuple[AttentionSetting, flo
     """Many rows without matrix units: a GPU reads each key for more rows, and a CPU turns its lanes across them."""
     target = problem.target
     if target.is_gpu:
-        return AttentionSetting(min(rows, 8 if problem.size <= 256 else 4), 2, 4 * target.wave), 0.16
+        roomy = problem.size <= 256 and target.shared_bytes > 1 << 16
+        return AttentionSetting(min(rows, 8 if roomy else 4), 2, 4 * target.wave), 0.16
     width = target.lanes * min(-(-rows // target.lanes), target.registers // 8 + (target.registers == 16))
     return AttentionSetting(width * max(1, rows // width), 64, 1, width=width), 0.75 * rows / (rows + 24)
+
+
+def _within_registers(problem: AttentionProblem, tiling: AttentionTiling, columns: int) -> AttentionTiling:
+    """Without asynchronous copies, the next keys and values wait in registers, and compete with the queries."""
+    target, matrix = problem.target, problem.target.matrices[problem.operand_type]
+    room = target.registers - 96 - WAVE_ROWS * (columns + 2 * tiling.keys) // target.wave
+    queries = columns // matrix.depth * matrix.slots("a") // 2
+    waiting = 3 * tiling.keys * columns // (2 * tiling.waves_m * target.wave)  # With their addresses.
+    if waiting > room:
+        return replace(tiling, slots=1, holds_queries=queries <= room)
+    return replace(tiling, holds_queries=queries + waiting <= room)
 
 
 def _fitted(problem: AttentionProblem, tiling: AttentionTiling) -> AttentionSetting:
@@ -93,6 +105,7 @@ def _fitted(problem: AttentionProblem, tiling: AttentionTiling) -> AttentionSett
         waves = tiling.waves_m * tiling.waves_k
         needed = max(ring + rows * (2 * columns + 4) + waves * 2048 + 1024, waves * WAVE_ROWS * 4 * (columns + 4))
         if needed <= target.shared_bytes:
+            tiling = tiling if target.has("copy_async") else _within_registers(problem, tiling, columns)
             return AttentionSetting(
                 rows,
                 keys,

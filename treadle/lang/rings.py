@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,7 +34,8 @@ def ring(source: Callable[[Value], Pointer], steps: Index, size: int, slots: int
 
 def gathering_ring(pieces: Pieces, steps: Index, size: int, slots: int, converts: bool = False) -> Ring:
     """A block's ring whose steps are put together from pieces of 16 bytes."""
-    kind = AsyncRing if target().has("copy_async") and not converts else PlainRing
+    plain = PlainRing if slots > 1 else LateRing
+    kind = AsyncRing if target().has("copy_async") and not converts else plain
     return kind(pieces, as_value(steps), size, slots, False)
 
 
@@ -162,6 +164,25 @@ class AsyncRing(Ring):
         return self.buffer(step)
 
 
+def _words(found: list[Pointer | Value]) -> list[Value]:
+    return [piece.cast(u32).load(4) if isinstance(piece, Pointer) else piece.view(u32) for piece in found]
+
+
+class LateRing(Ring):
+    """One slot, filled when it is needed, for a kernel with no registers to spare for the next step."""
+
+    def acquire(self, step: Value) -> Pointer:
+        stride = 16 * self.team
+        together = math.gcd(-(-self.size // stride), 4)
+        self.meet()
+        for first in loop(0, self.size, together * stride):
+            offsets = [smaller(first + self.member * 16 + i * stride, self.size - 16) for i in range(together)]
+            for offset, piece in zip(offsets, _words([self.source(step, offset) for offset in offsets])):
+                (self.buffers + offset).cast(u32).store(piece)
+        self.meet()
+        return self.buffers
+
+
 class PlainRing(Ring):
     """Without asynchronous copies: the next step waits in registers while this one is used, in two slots."""
 
@@ -171,13 +192,12 @@ class PlainRing(Ring):
 
     def fetch(self, step: Value) -> None:
         step = smaller(step, self.steps - 1)
-        found = [self.source(step, smaller(offset, self.size - 16)) for offset, _ in self.pieces()]
-        self.fetched = [piece.cast(u32).load(4) if isinstance(piece, Pointer) else piece.view(u32) for piece in found]
+        self.fetched = _words([self.source(step, smaller(offset, self.size - 16)) for offset, _ in self.pieces()])
 
     def deposit(self, step: Value) -> None:
+        # Spare threads store the last piece too. LLVM would sink a whole step's arithmetic below a branch here.
         for (offset, exists), piece in zip(self.pieces(), self.fetched):
-            with when(exists):
-                (self.buffer(step) + offset).cast(u32).store(piece)
+            (self.buffer(step) + (offset if exists is True else smaller(offset, self.size - 16))).cast(u32).store(piece)
 
     def start(self) -> None:
         with when(self.steps > 0):
