@@ -27,7 +27,7 @@ class Family(NamedTuple):
 
 _CDNA2 = Family(64, 64, amd_matrices.CDNA2, "f16")
 _CDNA3 = Family(64, 64, amd_matrices.CDNA2, "f16 subnormal-matrix")
-_CDNA4 = Family(64, 160, amd_matrices.CDNA4, "f16 bf16 subnormal-matrix")
+_CDNA4 = Family(64, 160, amd_matrices.CDNA4, "f16 bf16")
 _RDNA3 = Family(32, 64, amd_matrices.RDNA3, "f16")
 _RDNA4 = Family(32, 64, amd_matrices.RDNA4, "f16")
 _GFX125 = Family(32, 320, amd_matrices.GFX125, "f16 bf16")
