@@ -200,11 +200,13 @@ def _package(array: Any) -> str:
 
 
 def _library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type, if they are arrays."""
+    """The library whose arrays have this type, if they are arrays. A type may name its own in `treadle_library`."""
     if issubclass(kind, np.ndarray):
         return NUMPY
     if kind is Array:
         return OWN
+    if isinstance(own := getattr(kind, "treadle_library", None), Library):
+        return own
     if not hasattr(kind, "__dlpack__"):
         return None
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
