@@ -12,7 +12,7 @@ from treadle.errors import InputError
 from treadle.suite.devices import DeviceFacts, device_facts, requested_devices
 from treadle.suite.needs import Need, needs_of
 
-KERNEL_CASES = "treadle.suite.kernel_cases"
+KERNEL_CASES, RECORD_CASES = "treadle.suite.kernel_cases", "treadle.suite.record_cases"
 DEVICE_PARAMETER = "requested_device"
 DEVICES_ASSIGNED = pytest.StashKey[bool]()
 

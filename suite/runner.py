@@ -14,7 +14,7 @@ from execnet import XSpec
 from execnet.gateway_bootstrap import HostNotFound
 
 from treadle.errors import InputError, TreadleError
-from treadle.suite.cases import KERNEL_CASES
+from treadle.suite.cases import KERNEL_CASES, RECORD_CASES
 from treadle.suite.report import Reporter
 from treadle.suite.settings import Settings
 from treadle.suite.strays import no_strays
@@ -98,7 +98,7 @@ def _case_arguments(settings: Settings) -> list[str]:
     # The pytest settings of whatever project the user stands in have no say over the kernel cases.
     arguments += [f"--config-file={os.devnull}", "--rootdir=.", "--noconftest"]
     # pytest explains a failed assert only in files that match python_files.
-    return [*arguments, "-opython_files=*_cases.py", "--pyargs", KERNEL_CASES]
+    return [*arguments, "-opython_files=*_cases.py", "--pyargs", KERNEL_CASES, RECORD_CASES]
 
 
 def _worker_arguments(settings: Settings, scratch: str) -> list[str]:

@@ -1,0 +1,87 @@
+"""One way to call an op of a manifest: its sizes, format, type and options, with no data."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from treadle.graph import Plan, Spec
+from treadle.lang import Target
+from treadle.manifest.entry import Entry, factors
+from treadle.manifest.schema import ARRAY, PLAIN, Argument, Extent
+from treadle.manifest.sources import weight_formats
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    entry: Entry
+    sizes: Mapping[str, int]
+    format: str | None
+    dtype: str
+    variant: str = PLAIN
+    route: str | None = None
+    precision: str | None = None
+
+    def __str__(self) -> str:
+        sizes = [f"{name}{self.sizes[name]}" for name in self.entry.dimensions]
+        variant = self.variant * (self.variant != PLAIN)
+        words = [self.entry.name, self.format, self.dtype, self.route, self.precision, *sizes, variant]
+        return "-".join(filter(None, words))
+
+    @cached_property
+    def arguments(self) -> dict[str, Argument]:
+        """Those that this variant passes."""
+        chosen = self.entry.variants[self.variant]
+        return {name: a for name, a in self.entry.arguments.items() if not a.optional or chosen.get(name)}
+
+    def format_of(self, argument: Argument) -> Any:
+        """The format that a weight or a cache is stored in. Anything else has none."""
+        name = argument.dtype or self.format
+        return weight_formats().find_format(name) if argument.kind in ("weight", "cache") and name != ARRAY else None
+
+    def extent(self, extent: Extent) -> int:
+        return math.prod(self.sizes[factor] if isinstance(factor, str) else factor for factor in factors(extent))
+
+    def shape(self, argument: Argument) -> tuple[int, ...]:
+        return tuple(map(self.extent, argument.shape))
+
+    def spec(self, argument: Argument) -> Any:
+        """A `Spec`, or a `Weight` with no data."""
+        shape, format = self.shape(argument), self.format_of(argument)
+        if format is None:
+            return Spec(shape, (argument.dtype or (self.dtype if argument.below is None else "i32")).lower())
+        if argument.kind == "weight":
+            return weight_formats().Weight(format, shape)
+        if format.block == 1:
+            return Spec(shape, format.name)
+        return Spec((*shape[:-1], shape[-1] // format.block * format.size), "u8")
+
+    def keywords(self, make: Callable[[str, Argument], Any] | None = None) -> dict[str, Any]:
+        """Every argument by its name, as `make` gives it or else as a spec, and the options."""
+        values = {name: make(name, a) if make else self.spec(a) for name, a in self.arguments.items()}
+        options = {name: v for name, v in self.entry.variants[self.variant].items() if name not in self.entry.arguments}
+        forced = {"route": self.route, "precision": self.precision}
+        return canonical(values | options | forced, self.defaults)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.entry.op.function).parameters.values()
+        return {p.name: p.default for p in parameters if isinstance(p.default, bool | int | float | str)}
+
+    def plan(self, target: str | Target) -> Plan:
+        return self.entry.op.plan(target=target, **self.keywords())
+
+
+def canonical(keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The one spelling of a call: names in order, and nothing that is left at its default."""
+    defaults = {"precision": "default", **defaults}
+
+    def is_default(name: str, value: Any) -> bool:
+        default = defaults.get(name)
+        return type(value) is type(default) and value == default
+
+    return {name: keywords[name] for name in sorted(keywords) if not is_default(name, keywords[name])}

@@ -1,0 +1,56 @@
+"""Asking what an op of a manifest would run, for any target, with nothing compiled."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.lang.types import DTYPES
+from treadle.manifest.calls import Call
+from treadle.manifest.entry import one_of
+from treadle.manifest.reading import read_manifest
+from treadle.manifest.schema import PLAIN
+from treadle.routing import Route
+
+
+def describe_call(
+    op: str,
+    *,
+    weight: str | None = None,
+    dtype: str | None = None,
+    variant: str = PLAIN,
+    route: str | None = None,
+    precision: str | None = None,
+    manifest: str | Path | None = None,
+    **sizes: int | None,
+) -> Call:
+    """What is not given comes from the op's first build table, or else its first shape. There is one token."""
+    entry = read_manifest(manifest).entry(op)
+    given = {name: size for name, size in sizes.items() if size is not None}
+    entry.check_dimensions(given)
+    for name, size in given.items():
+        if not hasattr(size, "__index__") or size < 0:
+            raise InputError(f"{name} must be a whole number of at least 0, not {size!r}")
+    build = next(iter(entry.table.build), None)
+    usual = dict.fromkeys(entry.dimensions, 1) | entry.shapes[0] | (build.sizes if build else {})
+    formats = (build and build.formats) or entry.formats
+    format = weight or next(iter(formats), None)
+    dtype = one_of("dtype", dtype or entry.dtypes[0], DTYPES)
+    return Call(entry, usual | given, format and entry.format(format), dtype, entry.variant(variant), route, precision)
+
+
+def route(op: str, *, target: str = "host", **call: object) -> Route:
+    """The route that an op takes, and why each other lost. Keywords are `weight`, `dtype`, `variant`, `route`,
+    `precision`, `manifest`, and the op's dimensions, such as `m`, `n` and `k`.
+    """
+    return route_of(describe_call(op, **call), target)  # type: ignore[arg-type]
+
+
+def route_of(call: Call, target: str) -> Route:
+    """Of an op with several fused groups, the one with the most families to choose from."""
+    plan = call.plan(target)
+    if not plan.routes:
+        reason = "it has just one schedule" if plan.launches else "its result is empty, so it launches nothing"
+        raise InputError(f"{call} has no route: {reason}")
+    chosen: Route = max(plan.routes, key=lambda route: len(route.families))
+    return chosen
