@@ -139,12 +139,15 @@ class Compiled:
                 items[place] = layout._replace(strides=dense_strides(layout.shape), aligned=True)
         signature = Signature(nesting(values), keywords, items)
         with self._planning:
-            plan = self._find_plan(signature, device.target, aliasing)
+            plan = self._plan_on(device, signature, aliasing)
             binding = Binding(plan, signature.numbers, device, list(arrays.values()), layouts)
             if len(self._bindings) >= _BINDINGS_KEPT:
                 del self._bindings[next(iter(self._bindings))]
             self._bindings[key] = binding
         return binding
+
+    def _plan_on(self, device: Device, signature: Signature, aliasing: Aliasing) -> Plan:
+        return self._find_plan(signature, device.target, aliasing)
 
     def _find_plan(self, signature: Signature, target: Target, aliasing: Aliasing = ()) -> Plan:
         plans = self._plans.setdefault((target, aliasing, signature.key), [])

@@ -14,7 +14,6 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from treadle.errors import DeviceError, InputError
-from treadle.lang import trace
 from treadle.runtime import pool
 from treadle.runtime.device import Buffer, Device, Program, Step
 from treadle.targets import Module, find_target, usable_cores
@@ -84,7 +83,7 @@ class Cpu(Device):
 
     def workers(self) -> pool.Pool:
         if self._pool is None:
-            parts = self.load([trace(part.__name__, part, self.target) for part in (pool.lead, pool.follow)])
+            parts = self.functions(pool.SCHEDULES)
             entries = [(part.handle, part.parameters) for part in parts]
             self._pool = pool.Pool(self.target.processors, entries, aligned_bytes, self.target.shared_bytes)
         return self._pool

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -187,6 +187,12 @@ class Device(ABC):
             kernels = [trace_schedule(schedule, self.target) for schedule in new]
             self._functions.update(zip(new, self.load(kernels, finished)))
         return [self._functions[schedule] for schedule in schedules]
+
+    def adopt(self, built: Mapping[Schedule, tuple[Module, bytes]]) -> None:
+        """Loads code that was built ahead of time, so that these schedules are never traced."""
+        new = {schedule: pair for schedule, pair in built.items() if schedule not in self._functions}
+        binaries = {module.key: binary for module, binary in new.values()}
+        self._functions.update(zip(new, self.link_all([module for module, _ in new.values()], binaries)))
 
     def load(
         self, kernels: Sequence[Kernel], finished: Callable[[Module], None] = lambda module: None

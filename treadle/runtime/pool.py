@@ -11,6 +11,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -119,6 +120,18 @@ def follow() -> None:
                 (control + _GATE).atomic_add(-1)
                 last.set(gate // _NUMBER)
                 turns -= turns
+
+
+@dataclass(frozen=True)
+class _Part:
+    name: str
+    threads, residency = 1, 1
+
+    def body(self) -> None:
+        {"lead": lead, "follow": follow}[self.name]()
+
+
+SCHEDULES = (_Part("lead"), _Part("follow"))
 
 
 class Pool:
