@@ -3,11 +3,12 @@
 import networkx  # noqa: F401  Route tables import it on first use, which would be once in every case's process.
 import pytest
 
+from treadle.errors import TreadleError
 from treadle.manifest import read_manifest
 from treadle.runtime import open_device
 from treadle.suite.cases import per_device
 from treadle.suite.devices import DeviceFacts
-from treadle.suite.judge import WrongResult, judge
+from treadle.suite.judge import judge
 from treadle.suite.selection import KernelCase, kernel_cases
 
 
@@ -24,6 +25,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def test_kernel(device: str, case: KernelCase, seed: int) -> None:
     try:
         verdict = judge(case.call, open_device(device), seed, case.layout)
-    except WrongResult as wrong:
+    except TreadleError as wrong:
         raise pytest.fail.Exception(str(wrong), pytrace=False) from None
     print(f"relative L2 error {verdict.error:.2g}; the limit is {verdict.limit:.2g}")

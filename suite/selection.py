@@ -6,7 +6,6 @@ from itertools import product
 from typing import Any
 
 from treadle.manifest import Call, Entry
-from treadle.manifest.entry import factors
 from treadle.manifest.schema import TOKENS
 from treadle.suite.covering import covering
 from treadle.suite.guarded import LAYOUTS
@@ -56,10 +55,5 @@ def _case(
     entry: Entry, format: str | None, route: str | None, dtype: str, precision: str | None, tokens: int,
     shape: dict[str, int], layout: str, variant: str,
 ) -> KernelCase:  # fmt: skip
-    """A width is rounded up to whole blocks of its format."""
-    sizes = {TOKENS: tokens, **shape}
-    call = Call(entry, sizes, format, dtype, variant, route, precision)
-    for argument in call.arguments.values():
-        if (stored := call.format_of(argument)) and isinstance(width := factors(argument.shape[-1])[-1], str):
-            sizes[width] += -sizes[width] % stored.block
-    return KernelCase(call, layout)
+    call = Call(entry, {TOKENS: tokens, **shape}, format, dtype, variant, route, precision)
+    return KernelCase(call.in_whole_blocks(), layout)

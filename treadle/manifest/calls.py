@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -27,7 +26,11 @@ class Call:
     precision: str | None = None
 
     def __str__(self) -> str:
-        sizes = [f"{name}{self.sizes[name]}" for name in self.entry.dimensions]
+        return self.describe()
+
+    def describe(self, leaving: Collection[str] = ()) -> str:
+        """One word, which is also the name of its case. The dimensions in `leaving` are left out."""
+        sizes = [f"{name}{self.sizes[name]}" for name in self.entry.dimensions if name not in leaving]
         variant = self.variant * (self.variant != PLAIN)
         words = [self.entry.name, self.format, self.dtype, self.route, self.precision, *sizes, variant]
         return "-".join(filter(None, words))
@@ -49,6 +52,14 @@ class Call:
     def shape(self, argument: Argument) -> tuple[int, ...]:
         return tuple(map(self.extent, argument.shape))
 
+    def in_whole_blocks(self) -> Call:
+        """With each width rounded up to a multiple of its format's block."""
+        sizes = dict(self.sizes)
+        for argument in self.arguments.values():
+            if (format := self.format_of(argument)) and isinstance(width := factors(argument.shape[-1])[-1], str):
+                sizes[width] += -sizes[width] % format.block
+        return replace(self, sizes=sizes)
+
     def spec(self, argument: Argument) -> Any:
         """A `Spec`, or a `Weight` with no data."""
         shape, format = self.shape(argument), self.format_of(argument)
@@ -65,12 +76,7 @@ class Call:
         values = {name: make(name, a) if make else self.spec(a) for name, a in self.arguments.items()}
         options = {name: v for name, v in self.entry.variants[self.variant].items() if name not in self.entry.arguments}
         forced = {"route": self.route, "precision": self.precision}
-        return canonical(values | options | forced, self.defaults)
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.entry.op.function).parameters.values()
-        return {p.name: p.default for p in parameters if isinstance(p.default, bool | int | float | str)}
+        return canonical(values | options | forced, self.entry.defaults)
 
     def plan(self, target: str | Target) -> Plan:
         return self.entry.op.plan(target=target, **self.keywords())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from treadle.errors import InputError, unknown
 from treadle.lang.types import DTYPES
-from treadle.manifest.schema import ARRAY, KINDS, PLAIN, TOKENS, Argument, Extent, OpTable
+from treadle.manifest.schema import ARRAY, KINDS, PLAIN, TOKENS, Argument, Extent, OpTable, Option
 from treadle.manifest.sources import load_op, weight_formats
 
 CACHE_FORMATS = ("f16", "f32", "bf16", "q8_0")
@@ -33,6 +33,10 @@ class Entry:
     def __init__(self, name: str, table: OpTable, folder: Path) -> None:
         self.name, self.table, self.arguments = name, table, table.arguments
         self.op = load_op(table.source, name, folder)
+        self.signature = inspect.signature(self.op.function)
+        parameters = self.signature.parameters.values()
+        self.positional = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.defaults = {p.name: p.default for p in parameters if isinstance(p.default, Option)}
         self.variants = {PLAIN: {}, **table.variants}
         extents = [extent for argument in self.arguments.values() for extent in argument.shape]
         self.dimensions = list(dict.fromkeys(f for extent in extents for f in factors(extent) if isinstance(f, str)))
@@ -108,7 +112,7 @@ class Entry:
             raise InputError(f"{name}: the shape of a {argument.kind} needs two axes or more")
 
     def _check_call(self, variant: Mapping[str, object]) -> None:
-        signature = inspect.signature(self.op.function)
+        signature = self.signature
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         for name in [*self.arguments, *variant]:
             if name not in signature.parameters and not takes_any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.errors import InputError
@@ -15,20 +16,18 @@ from treadle.routing import Route
 
 def describe_call(
     op: str,
-    *,
+    sizes: Mapping[str, int],
     weight: str | None = None,
     dtype: str | None = None,
     variant: str = PLAIN,
     route: str | None = None,
     precision: str | None = None,
     manifest: str | Path | None = None,
-    **sizes: int | None,
 ) -> Call:
     """What is not given comes from the op's first build table, or else its first shape. There is one token."""
     entry = read_manifest(manifest).entry(op)
-    given = {name: size for name, size in sizes.items() if size is not None}
-    entry.check_dimensions(given)
-    for name, size in given.items():
+    entry.check_dimensions(sizes)
+    for name, size in sizes.items():
         if not hasattr(size, "__index__") or size < 0:
             raise InputError(f"{name} must be a whole number of at least 0, not {size!r}")
     build = next(iter(entry.table.build), None)
@@ -36,14 +35,31 @@ def describe_call(
     formats = (build and build.formats) or entry.formats
     format = weight or next(iter(formats), None)
     dtype = one_of("dtype", dtype or entry.dtypes[0], DTYPES)
-    return Call(entry, usual | given, format and entry.format(format), dtype, entry.variant(variant), route, precision)
+    return Call(
+        entry,
+        usual | {name: int(size) for name, size in sizes.items()},
+        format and entry.format(format),
+        dtype,
+        entry.variant(variant),
+        route,
+        precision,
+    )
 
 
-def route(op: str, *, target: str = "host", **call: object) -> Route:
-    """The route that an op takes, and why each other lost. Keywords are `weight`, `dtype`, `variant`, `route`,
-    `precision`, `manifest`, and the op's dimensions, such as `m`, `n` and `k`.
-    """
-    return route_of(describe_call(op, **call), target)  # type: ignore[arg-type]
+def route(
+    op: str,
+    *,
+    weight: str | None = None,
+    target: str = "host",
+    dtype: str | None = None,
+    variant: str = PLAIN,
+    route: str | None = None,
+    precision: str | None = None,
+    manifest: str | Path | None = None,
+    **sizes: int,
+) -> Route:
+    """The route that an op takes, and why each other lost. `sizes` are its dimensions, such as m, n and k."""
+    return route_of(describe_call(op, sizes, weight, dtype, variant, route, precision, manifest), target)
 
 
 def route_of(call: Call, target: str) -> Route:

@@ -1,0 +1,72 @@
+"""`treadle build`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from treadle.errors import DeviceError
+
+
+def build(
+    manifest: Annotated[Path | None, Argument(metavar="MANIFEST", help="Default: the shipped manifest.")] = None,
+    target: Annotated[list[str] | None, Option(metavar="T", help="May be repeated. Default: this machine's.")] = None,
+    pattern: Annotated[str | None, Option("--filter", metavar="REGEX", help="Build the ops whose names match.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the kernels, their assembly and an index.")] = None,
+    check: Annotated[bool, Option("--check", help="Also run each kernel, and print its error and speed.")] = False,
+) -> None:
+    """Compile a manifest's kernels into the cache, or into a bundle."""
+    from treadle.manifest import read_manifest
+    from treadle.manifest.building import device_for, plan_all, tuned_target
+    from treadle.manifest.bundling import Bundling, check_destination
+    from treadle.runtime import best_device
+    from treadle.targets import compile_all
+
+    listed = read_manifest(manifest)
+    entries, names = listed.matching(pattern), list(dict.fromkeys(target or ["host", best_device().target.name]))
+    targets = list(map(tuned_target, names))
+    if out:
+        check_destination(out, listed.files)
+    try:
+        devices = [device_for(name) for name in names if check]
+    except DeviceError as error:
+        raise DeviceError(f"--check needs the hardware: {error}\n`treadle suite --device sim:T` needs none.") from None
+    builds = [plan_all(entries, chip) for chip in targets]
+    for built in builds:
+        with _progress(f"tracing for {built.target.name}", len(built.schedules)) as advance:
+            built.trace(advance)
+    bundling = Bundling(builds, out) if out else None
+    if check or not bundling:
+        modules = {module.key: module for built in builds for module in built.modules.values()}
+        with _progress("compiling", len(modules)) as advance:
+            binaries = compile_all(modules.values(), advance)
+    failures = 0
+    for built, device in zip(builds, devices):
+        from treadle.suite.checking import check_build
+
+        device.adopt({schedule: (module, binaries[module.key]) for schedule, module in built.modules.items()})
+        failures += check_build(built, device, lambda line: print(line, flush=True))
+    if failures:
+        print(f"{failures} failed{', so the bundle was not written' * bool(out)}")
+        raise Exit(1)
+    if bundling:
+        with _progress("writing", len({module.key for module in bundling.missing.values()})) as advance:
+            bundling.write(advance)
+        print(f"wrote {len(bundling.missing)} new files to {out}")
+    for built in builds:
+        kernels = len({module.key for module in built.modules.values()})
+        print(f"{built.target.name}: {kernels} kernels for {len(entries)} ops{', all checked' * check}")
+
+
+@contextmanager
+def _progress(doing: str, total: int) -> Iterator[Callable[..., None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+        task = progress.add_task(doing, total=total)
+        yield lambda *_: progress.advance(task)

@@ -1,0 +1,33 @@
+"""`treadle route`."""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from treadle.cli import options
+
+
+def route(
+    op: options.Op,
+    m: options.M = None,
+    n: options.N = None,
+    k: options.K = None,
+    size: options.Sizes = None,
+    weight: options.WeightFormat = None,
+    dtype: options.DataType = None,
+    variant: options.Variant = "plain",
+    family: options.Family = None,
+    precision: options.Precision = None,
+    target: options.TargetName = "host",
+    manifest: options.ManifestFile = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Print the route that an op takes, and why each other one lost."""
+    from treadle.manifest.questions import describe_call, route_of
+
+    call = describe_call(
+        op, options.dimensions(size, m=m, n=n, k=k), weight, dtype, variant, family, precision, manifest
+    )
+    chosen = route_of(call, target)
+    print(json.dumps(chosen.as_json(), indent=2) if as_json else chosen.explain())

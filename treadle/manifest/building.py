@@ -1,0 +1,75 @@
+"""Planning and compiling everything that a manifest asks to have built."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+
+from treadle.errors import DeviceError
+from treadle.graph import Plan
+from treadle.lang import Target
+from treadle.manifest.calls import Call
+from treadle.manifest.entry import Entry
+from treadle.manifest.schema import TOKENS, Build
+from treadle.runtime import Device, Schedule, open_device, pool, trace_schedule
+from treadle.targets import Module, find_target
+
+#: Plans change at powers of two, and the last serves everything beyond.
+_EVERY_CLASS = sorted({0} | {(1 << bits) + more for bits in range(18) for more in (0, 1)})
+
+
+@dataclass
+class Built:
+    """One target's plans, each with the smallest call that it serves, and its kernels."""
+
+    target: Target
+    plans: dict[Plan, Call] = field(default_factory=dict)
+    modules: dict[Schedule, Module] = field(default_factory=dict)
+
+    def trace(self, finished: Callable[[], None] = lambda: None) -> None:
+        for schedule in self.schedules:
+            self.modules[schedule] = Module.of(trace_schedule(schedule, self.target), self.target)
+            finished()
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        threads = () if self.target.is_gpu else pool.SCHEDULES
+        return list(dict.fromkeys([*threads, *(schedule for plan in self.plans for schedule in plan.schedules)]))
+
+
+def device_for(target: str) -> Device:
+    """This machine's device that runs a target's code."""
+    kind = find_target(target).kind
+    device = open_device({"cpu": f"cpu:{target}", "nvidia": "cuda", "amd": "hip"}[kind])
+    if kind != "cpu" and device.target.name != target:
+        raise DeviceError(f"{device} is {device.target.name}, not {target}")
+    return device
+
+
+def tuned_target(name: str) -> Target:
+    """A device that is here knows its own number of processors, which plans take into account."""
+    try:
+        return device_for(name).target
+    except DeviceError:
+        return find_target(name)
+
+
+def plan_all(entries: Sequence[Entry], target: Target) -> Built:
+    built = Built(target)
+    for entry in entries:
+        for build in entry.table.build or [Build(entry.shapes[0], formats=entry.formats[:1] or None)]:
+            for call in _calls(entry, build):
+                built.plans.setdefault(call.plan(target), call)
+    return built
+
+
+def _calls(entry: Entry, build: Build) -> Iterator[Call]:
+    free = [name for name in build.any if name in entry.dimensions and name not in build.sizes]
+    classes = sorted(product(_EVERY_CLASS, repeat=len(free)), key=lambda sizes: math.prod(sizes) or math.inf)
+    formats = [entry.format(name) for name in build.formats or entry.formats]
+    for format, dtype, variant in product(formats or [None], build.dtypes or entry.dtypes[:1], build.variants):
+        for sizes in classes:
+            call = Call(entry, {TOKENS: 1, **build.sizes, **dict(zip(free, sizes))}, format, dtype.lower(), variant)
+            yield call if entry.table.build else call.in_whole_blocks()

@@ -1,0 +1,105 @@
+"""Writing a bundle. Files are named by their content and the index is replaced last, so the folder is always whole."""
+
+from __future__ import annotations
+
+import contextlib
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from treadle.errors import InputError, TreadleError
+from treadle.manifest.building import Built
+from treadle.manifest.index import INDEX, Heading, Index, StoredKernel, StoredOp, StoredTarget, digest, read_as
+from treadle.manifest.listing import is_ptx, listing_of
+from treadle.manifest.schema import TOKENS
+from treadle.manifest.stored_plans import store_plan
+from treadle.runtime import pool
+from treadle.targets import Module, compile_all
+
+
+def check_destination(folder: Path, inputs: Sequence[Path]) -> None:
+    if folder.resolve() in inputs:
+        raise InputError(f"--out {folder} is one of the inputs. Name a new folder.")
+    if (folder.exists() or folder.is_symlink()) and not folder.is_dir():
+        raise InputError(f"--out {folder} is not a folder. Name a new one.")
+    if folder.exists() and any(folder.iterdir()):
+        try:
+            read_as(folder, Heading)
+        except InputError:
+            raise InputError(f"--out {folder} holds files, and is not a bundle. Name a new or empty folder.") from None
+
+
+class Bundling:
+    """Describes the bundle at once, so that what cannot be stored is refused before anything is compiled."""
+
+    def __init__(self, builds: Sequence[Built], folder: Path) -> None:
+        self.folder, self.index, self.old = folder, Index.empty(), Index.empty()
+        with contextlib.suppress(InputError):
+            self.old = read_as(folder, Index)
+        self._digests = {kernel.code: kernel.sha256 for kernel in self.old.kernels}
+        #: What each file that must be written is compiled from.
+        self.missing: dict[str, Module] = {}
+        for built in builds:
+            self.index.targets[built.target.name] = self._describe(built)
+
+    def _describe(self, built: Built) -> StoredTarget:
+        target, modules = built.target, built.modules
+        for call in built.plans.values():
+            entry = call.entry
+            op = self.index.ops.setdefault(entry.name, StoredOp(entry.positional, entry.defaults, []))
+            fixed = call.describe(leaving={TOKENS, *(name for build in entry.table.build for name in build.any)})
+            op.built += [fixed] * (fixed not in op.built)
+        return StoredTarget(
+            target.kind,
+            target.llvm,
+            {module.key: self._kernel(target.name, module) for module in modules.values()},
+            [modules[schedule].key for schedule in pool.SCHEDULES if not target.is_gpu],
+            [store_plan(plan, call, lambda schedule: modules[schedule].key) for plan, call in built.plans.items()],
+        )
+
+    def _kernel(self, target: str, module: Module) -> StoredKernel:
+        stem = f"{target}-{module.name}-{module.key[:16]}"
+        code, assembly = f"{stem}.{'ptx' if is_ptx(module) else 'o'}", f"{stem}.s"
+        known = self._digests.get(code, "")
+        if not ((self.folder / code).is_file() and digest((self.folder / code).read_bytes()) == known):
+            self.missing[code] = module
+        if not (self.folder / assembly).is_file():
+            self.missing[assembly] = listing_of(module)
+        return StoredKernel(module.name, module.parameters, module.threads, module.shared_bytes, code, assembly, known)
+
+    def write(self, finished: Callable[[Module], None] = lambda module: None) -> None:
+        compiled = compile_all(self.missing.values(), finished)
+        files = {name: compiled[module.key] for name, module in self.missing.items()}
+        for kernel in self.index.kernels:
+            kernel.sha256 = digest(files[kernel.code]) if kernel.code in files else kernel.sha256
+        try:
+            self._publish(files)
+        except OSError as error:
+            raise TreadleError(f"cannot write to {self.folder}: {error.strerror}") from None
+
+    def _publish(self, files: dict[str, bytes]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        added = [name for name in (*files, INDEX) if not (self.folder / name).exists()]
+        try:
+            if INDEX in added:  # It marks the folder as a bundle, even if this process is killed.
+                self._replace(INDEX, msgspec.json.encode(Index.empty()))
+            for name, content in files.items():
+                self._replace(name, content)
+            self._replace(INDEX, msgspec.json.encode(self.index))
+        except OSError:
+            for name in added:
+                (self.folder / name).unlink(missing_ok=True)
+            raise
+        before, after = ({name for k in x.kernels for name in (k.code, k.assembly)} for x in (self.old, self.index))
+        for name in before - after:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _replace(self, name: str, content: bytes) -> None:
+        draft = self.folder / f".{uuid.uuid4().hex}.draft"
+        try:
+            draft.write_bytes(content)
+            draft.replace(self.folder / name)
+        finally:
+            draft.unlink(missing_ok=True)
