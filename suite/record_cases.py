@@ -89,7 +89,9 @@ def _ring(device: Device, random: np.random.Generator) -> None:
 
 def _async_ring(device: Device, random: np.random.Generator) -> None:
     def ring(source: Any, steps: int, size: int, slots: int, per_wave: bool) -> Ring:
-        return AsyncRing(source, lang.as_value(steps), size, slots, per_wave)
+        return AsyncRing(
+            lambda step, offset: source(step).cast(u8) + offset, lang.as_value(steps), size, slots, per_wave
+        )
 
     _copy_through(ring, device, random)
 

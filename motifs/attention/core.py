@@ -70,8 +70,11 @@ class Attention(Core):
         rows, arguments = product(q.shape[:-1]), plan.arguments(group)
         partials = plan.scratch(f32, rows, setting.splits, Partials(problem.size).pitch)
 
+        # A GPU's merge is bound by latency, so each thread takes few columns and all their splits at once.
+        together = next((count for count in (4, 16) if setting.splits <= count), 32) if target.is_gpu else 4
+
         def splits(arguments: Arguments) -> Splits:
-            return Splits(problem.size, arguments.address(partials), arguments.variable(setting.splits))
+            return Splits(problem.size, arguments.address(partials), arguments.variable(setting.splits), together)
 
         scene = self.scene(
             node, arguments, splits(arguments) if setting.splits > 1 else arguments.sinks(finish.nodes, size)
@@ -90,7 +93,15 @@ class Attention(Core):
         )
         if setting.splits > 1:
             arguments = plan.arguments(group)
-            launch_map(arguments, arguments.sinks(finish.nodes, size), rows, size, splits(arguments), "merge")
+            launch_map(
+                arguments,
+                arguments.sinks(finish.nodes, size),
+                rows,
+                size,
+                splits(arguments),
+                "merge",
+                32 // together if target.is_gpu else 64,
+            )
 
     def scene(self, node: Node, arguments: Arguments, output: tuple[Term, ...] | Splits) -> Scene:
         tensors = self.named(node)

@@ -63,9 +63,8 @@ class CpuTiledAttention:
         for step in loop(work.steps):
             first = work.low + step * _KEYS
             for key in loop(_KEYS):
+                work.prefetch(first + key + 16)
                 for cache, stage in ((scene.k, keys), (scene.v, values)):
-                    for line in range(0, size, 64 // cache.dtype.size):
-                        cache.address(work.batch, first + key + 16, work.kv_head, line).prefetch()
                     for column in loop(0, size, lanes):
                         (stage + key * padded + column).store(work.cached(cache, first + key, column, lanes))
             for panel in loop(panels):

@@ -12,7 +12,6 @@ from treadle.lang import (
     Value,
     across_lanes,
     as_value,
-    await_predecessor,
     barrier,
     borrowed_shared,
     choose_pointer,
@@ -22,8 +21,6 @@ from treadle.lang import (
     f32,
     fold,
     gathering_ring,
-    join,
-    lane_index,
     larger,
     loop,
     power_of_two,
@@ -32,15 +29,14 @@ from treadle.lang import (
     smaller,
     target,
     thread_index,
-    variable,
     wave_index,
     when,
-    zeros,
 )
 from treadle.motifs.attention.products import PANEL, Tile, WarpgroupProducts, WaveProducts
-from treadle.motifs.attention.scene import Scene, Work
-from treadle.motifs.attention.softmax import OnlineSoftmax, Partials
+from treadle.motifs.attention.scene import Scene, Work, begin
+from treadle.motifs.attention.softmax import Partials
 from treadle.motifs.attention.vector import deliver_merged
+from treadle.motifs.attention.wave_rows import WaveRows
 
 WAVE_ROWS = 16
 
@@ -56,6 +52,8 @@ class AttentionTiling:
     residency: int = 1
     #: Queries stay in registers. Otherwise each step reads them from shared memory.
     holds_queries: bool = True
+    #: Keys that are prefetched while the previous launch runs.
+    early_keys: int = 0
 
     def __str__(self) -> str:
         how = "warpgroups" if self.warpgroups else "waves"
@@ -79,83 +77,64 @@ class MatrixAttention:
         return -(-self.scene.size // PANEL) * PANEL
 
     def body(self) -> None:
-        await_predecessor()
         scene, tiling = self.scene, self.tiling
         rows, step_keys = tiling.waves_m * WAVE_ROWS, tiling.waves_k * tiling.keys
         wave_k, first_row = wave_index() // tiling.waves_m, wave_index() % tiling.waves_m * WAVE_ROWS
-        work = Work(scene, rows, step_keys)
+        work = begin(scene, rows, step_keys, tiling.early_keys)
         with borrowed_shared():
             products = (WarpgroupProducts if tiling.warpgroups else WaveProducts)(self.dtype, scene.size, tiling.keys)
-            converts = not all(map(self.is_ready, (scene.k, scene.v)))
-            size = 2 * step_keys * self.columns * self.dtype.size
+            # Asynchronous products add one step's values while the softmax works on the next step's scores.
+            lag, converts = int(products.asynchronous), not all(map(self.is_ready, (scene.k, scene.v)))
+            steps, size = select(work.steps > 0, work.steps + lag, 0), 2 * step_keys * self.columns * self.dtype.size
             ring = gathering_ring(
-                lambda step, offset: self.piece(work, step, offset, converts), work.steps, size, tiling.slots, converts
+                lambda step, at: self.piece(work, step, at, lag, converts), steps, size, tiling.slots, converts
             )
             ring.start()
             staged, factors = self.stage_queries(work, rows)
-            if tiling.holds_queries:
-                products.load_queries(staged.from_row(first_row))
+            products.load_queries(staged.from_row(first_row))
+            own = WaveRows(work, products, first_row, factors)
 
-            # A lane holds some columns of a few rows; the lanes that share those rows are `apart`.
-            row_0, column_0 = products.matrix.c(lane_index(), 0)
-            score_places, sum_places = products.places(tiling.keys), products.places(products.size)
-            own_rows = sorted({row for row, _ in score_places})
-            sharing = tiling.keys * len(own_rows) // len(score_places)
-            apart = next(lane for lane in range(1, target().wave) if products.matrix.c(lane, 0)[0] == 0)
-            queries = [work.query(first_row + row_0 + row) for row in own_rows]
-            row_factors = [factors[first_row + row_0 + row] * work.factor for row in own_rows]
-            softmaxes, sums = [OnlineSoftmax() for _ in own_rows], variable(zeros(f32, len(sum_places)))
-            lanes_of = [[lane for lane, (row, _) in enumerate(score_places) if row == own] for own in own_rows]
-            in_order = sorted(range(len(score_places)), key=[lane for lanes in lanes_of for lane in lanes].__getitem__)
-
-            for step in loop(work.steps):
+            def take(step: Index, scoring: bool = True, adding: bool = True) -> None:
                 with ring.take(step) as data:
                     if not tiling.holds_queries:
                         products.load_queries(staged.from_row(first_row))
-                    keys, values = (
-                        Tile(data.cast(self.dtype) + half * step_keys * self.columns, step_keys) for half in (0, 1)
-                    )
+                    keys = Tile(data.cast(self.dtype), step_keys).from_row(wave_k * tiling.keys)
+                    values = Tile(keys.memory + step_keys * self.columns, step_keys)
                     first = work.low + step * step_keys + wave_k * tiling.keys
-                    scores, offsets = (
-                        products.scores(keys.from_row(wave_k * tiling.keys)),
-                        [score_places[lane][1] for lane in lanes_of[0]],
+                    scores = products.scores(keys) if scoring else None
+                    sums = products.add_values(own.sums.get(), own.weights.get(), values) if lag and adding else None
+                    shrink = (
+                        1.0 if scores is None else own.weigh(products.finished(scores, 0 if sums is None else 1), first)
                     )
-                    wheres = [([query] * len(offsets), first + column_0, offsets) for query in queries]
-                    logits = [
-                        variable(work.logits(scores[lanes] * f, *where))
-                        for lanes, f, where in zip(lanes_of, row_factors, wheres)
-                    ]
-                    with when(work.is_on_an_edge(first, tiling.keys)):
-                        for own, where in zip(logits, wheres):
-                            own.set(work.bounded(own, *where))
-                    largest = across_lanes(join(fold(own.get(), larger) for own in logits), larger, sharing, apart)
-                    shrinks = join(softmax.advance(own) for softmax, own in zip(softmaxes, largest))
-                    weights = join(softmax.weights(own, fold) for softmax, own in zip(softmaxes, logits))[in_order]
-                    shrunk = sums * shrinks[[own_rows.index(row) for row, _ in sum_places]]
-                    sums.set(products.add_values(shrunk, weights, values.from_row(wave_k * tiling.keys)))
+                    own.sums.set((own.sums if sums is None else products.finished(sums)) * shrink)
+                    if not lag:
+                        own.sums.set(products.add_values(own.sums.get(), own.weights.get(), values))
+
+            with when(not lag or work.steps > 0):
+                if lag:
+                    take(0, adding=False)
+                for step in loop(lag, work.steps):
+                    take(step)
+                if lag:
+                    take(work.steps, scoring=False)
 
         barrier()
         partials = Partials(products.size)
         memory = shared(f32, tiling.waves_k * rows * partials.pitch)
-        record = memory + (wave_k * rows + first_row + row_0) * partials.pitch
-        for (row, column), value in zip(sum_places, sums.get()):
-            (record + column_0)[row * partials.pitch + column] = value
-        for row, softmax in zip(own_rows, softmaxes):
-            total = across_lanes(softmax.total.get(), lanes=sharing, stride=apart)
-            with when(lane_index() // apart % sharing == 0):
-                partials.store_state(record + row * partials.pitch, softmax.top.get(), total)
+        own.store(partials, memory + (wave_k * rows + first_row) * partials.pitch)
         deliver_merged(work, partials, memory, tiling.waves_k, rows)
 
     def is_ready(self, cache: Strided) -> bool:
         """Whether a cache can be copied as it is."""
         return cache.dtype is self.dtype and cache.strides[-1] == 1 and cache.alignment == 16
 
-    def piece(self, work: Work, step: Value, offset: Index, converts: bool) -> Pointer | Value:
+    def piece(self, work: Work, step: Value, offset: Index, lag: int, converts: bool) -> Pointer | Value:
         """A step is a tile of keys and then one of values. Columns past the head repeat its last, and meet zeros."""
         scene, keys = self.scene, self.tiling.waves_k * self.tiling.keys
         element = offset // self.dtype.size
         row, column = Tile.place_of(element % (keys * self.columns), keys)
-        key, is_key = work.low + step * keys + row, element < keys * self.columns
+        is_key = element < keys * self.columns
+        key = work.low + select(is_key, step, larger(step - lag, 0)) * keys + row
         column = column if scene.size == self.columns else smaller(column, scene.size - 8)
         if converts:
             return select(is_key, *(work.cached(cache, key, column, 8) for cache in (scene.k, scene.v))).to(self.dtype)

@@ -64,6 +64,9 @@ class Tile:
 class WaveProducts:
     """With a wave's own matrix instruction. Sums are vectors of the instruction's results, end to end."""
 
+    #: Products run on while other work is done, and must be `finished` before they are used.
+    asynchronous = False
+
     def __init__(self, dtype: DType, size: int, keys: int) -> None:
         self.dtype, self.keys, self.matrix = dtype, keys, target().matrices[dtype]
         self.size = self.padded(size)
@@ -106,6 +109,10 @@ class WaveProducts:
             sums.append(total)
         return join(sums)
 
+    def finished(self, product: Value, later: int = 0) -> Value:
+        """Waits for a product, after which `later` more were started."""
+        return product
+
     def as_operands(self, weights: Value) -> list[Value]:
         matrix, narrow = self.matrix, weights.to(self.dtype)
         if self.exchange is None:
@@ -139,6 +146,12 @@ class WaveProducts:
 class WarpgroupProducts(WaveProducts):
     """With Hopper's instruction, which reads keys and values from shared memory itself."""
 
+    asynchronous = True
+
+    def finished(self, product: Value, later: int = 0) -> Value:
+        run(target().records["warpgroup_await"](later))
+        return run(target().records["hold"](f32, product.lanes), product)
+
     def padded(self, size: int) -> int:
         return -(-size // PANEL) * PANEL
 
@@ -164,5 +177,4 @@ class WarpgroupProducts(WaveProducts):
             descriptor = (start.address.view(u64) >> 4 & 0x3FFF) | (1 << 62 | 64 << 32 | panel_stride << 16)
             sums = run(instruction, sums, operand, descriptor)
         run("warpgroup_commit")
-        run(records["warpgroup_await"](0))
-        return run(hold, sums)
+        return sums

@@ -128,7 +128,7 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    return _fitted(problem, AttentionTiling(1, 4, keys, 3)), 2.5
+    return _fitted(problem, AttentionTiling(1, 4, keys, 3, early_keys=256)), 2.5
 
 
 def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
@@ -140,7 +140,10 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
         64 if problem.size <= 128 and problem.types[1] is not u8 else 32,
     )
     return _fitted(
-        problem, AttentionTiling(4, 1, keys, 2, warpgroups, 2 if problem.size <= 128 else 1)
+        problem,
+        AttentionTiling(8, 1, keys, 3, True)
+        if warpgroups
+        else AttentionTiling(4, 1, keys, 2, False, 2 if problem.size <= 128 else 1),
     ), 8 if warpgroups else 4
 
 
@@ -150,7 +153,7 @@ def _offers(choose: Choice, split: bool) -> Callable[[AttentionProblem], list[Of
         if problem.splits is not None and split != (problem.splits > 1):
             raise Refusal(f"splits={problem.splits} was asked for")
         blocks = problem.sequences * problem.kv_heads * -(-problem.tokens * problem.group // setting.rows)
-        places = target.processors * (2 if target.is_gpu else 1)
+        places = target.processors
         wanted = (places if target.is_gpu else 4 * places) // blocks
         splits = problem.splits or (min(wanted, problem.keys // 128, MOST_SPLITS) if split else 1)
         if split and splits < 2:

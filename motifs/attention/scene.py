@@ -15,7 +15,9 @@ from treadle.lang import (
     Index,
     Value,
     as_value,
+    await_predecessor,
     block_index,
+    block_threads,
     boolean,
     clamp,
     constant,
@@ -26,11 +28,13 @@ from treadle.lang import (
     i64,
     join,
     larger,
+    loop,
     parameter,
     select,
     smaller,
     tanh,
     target,
+    thread_index,
     u8,
     when,
 )
@@ -88,7 +92,8 @@ class Query:
 class Work:
     """One block's part: a tile of `rows` rows of one KV head, and one split of the keys that they see."""
 
-    def __init__(self, scene: Scene, rows: int, key_step: int) -> None:
+    def __init__(self, scene: Scene, rows: int, key_step: int, as_hint: bool = False) -> None:
+        """With `as_hint`, it may be made before the wait for the previous launch, and serves only to prefetch."""
         self.scene, self.tokens = scene, parameter(scene.tokens).to(i32)
         splits = parameter(scene.output.count).to(i32) if isinstance(scene.output, Splits) else 1
         tiles, block = (self.tokens * scene.group + rows - 1) // rows, block_index()
@@ -99,7 +104,7 @@ class Work:
         else:
             tile, head = block % tiles, block // tiles
         self.batch, self.kv_head, self.first_row = head // scene.kv_heads, head % scene.kv_heads, tile * rows
-        self.length = self._length()
+        self.length = self._length(as_hint)
         self.low, self.high = as_value(0), self.length
         first, last = self.query(0), self.query(rows - 1)
         share = ((larger(last.high - first.low, 0) + splits - 1) // splits + key_step - 1) // key_step * key_step
@@ -109,12 +114,14 @@ class Work:
         #: Every row of the tile sees the keys between these.
         self.common = last.low, smaller(first.high, self.high)
 
-    def _length(self) -> Value:
+    def _length(self, as_hint: bool) -> Value:
         scene = self.scene
         if isinstance(scene.length, str):
             return parameter(scene.length).to(i32)
-        given, capacity = scene.length.load(self.batch).to(i64), parameter(scene.capacity)
-        report_fault((given < 0) | (given > capacity))
+        place, capacity = scene.length.address(self.batch), parameter(scene.capacity)
+        given = (place.hint() if as_hint else place).load().to(i64)
+        if not as_hint:
+            report_fault((given < 0) | (given > capacity))
         return clamp(given, 0, capacity).to(i32)
 
     def query(self, place: Index) -> Query:
@@ -140,6 +147,13 @@ class Work:
             return cache.load(*self.place(key), column, lanes=lanes).to(f32)
         block = cache.address(*self.place(key), column // Q8_0.block * Q8_0.size).aligned(min(cache.alignment, 2))
         return (block + 2 + column % Q8_0.block).cast(i8).load(lanes).to(f32) * block.cast(f16).load().to(f32)
+
+    def prefetch(self, key: Index) -> None:
+        """Keys of one head may be far apart, which the hardware's own prefetchers do not follow."""
+        line = 128 if target().is_gpu else 64
+        for cache in (self.scene.k, self.scene.v):
+            for column in range(0, self.scene.size, line // cache.dtype.size):
+                cache.address(self.batch, key, self.kv_head, column).prefetch()
 
     @property
     def factor(self) -> float:
@@ -180,3 +194,13 @@ class Work:
                 scene.output.write(row, self.split, column, partial)
             else:
                 Cursor(row, column, partial.values.lanes, lambda *_: partial.normalised()).run(scene.output)
+
+
+def begin(scene: Scene, rows: int, key_step: int, early_keys: int) -> Work:
+    """Waits for the previous launch. Where that launch may still be running, the first keys are fetched meanwhile."""
+    if early_keys and target().has("await_predecessor"):
+        guess = Work(scene, rows, key_step, as_hint=True)
+        for key in loop(guess.low + thread_index(), smaller(guess.low + early_keys, guess.high), block_threads()):
+            guess.prefetch(key)
+    await_predecessor()
+    return Work(scene, rows, key_step)

@@ -102,6 +102,8 @@ class Splits(Partials):
 
     memory: str
     count: str
+    #: How many are loaded at once.
+    together: int = 8
 
     def record(self, row: Index, split: Index) -> Pointer:
         return pointer(self.memory, f32) + (row * parameter(self.count) + split) * self.pitch
@@ -112,7 +114,7 @@ class Splits(Partials):
             self.store_state(self.record(row, split), partial.top, partial.total)
 
     def __call__(self, number: int, at: Cursor) -> Value:
-        count, together = parameter(self.count), 8
+        count, together = parameter(self.count), self.together
         state = [variable(zeros(f32, at.lanes)), variable(FLOOR), variable(0.0)]
         for first in loop(0, count, together):
             parts = [Partial(*(cell.get() for cell in state))]

@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.lang import (
-    Index,
     Pointer,
     Value,
     across_lanes,
-    await_predecessor,
     barrier,
     block_threads,
     f32,
@@ -29,7 +27,7 @@ from treadle.lang import (
     when,
     zeros,
 )
-from treadle.motifs.attention.scene import Scene, Work
+from treadle.motifs.attention.scene import Scene, Work, begin
 from treadle.motifs.attention.softmax import OnlineSoftmax, Partial, Partials
 
 
@@ -44,7 +42,6 @@ class VectorAttention:
     name, residency = "attend_vector", 1
 
     def body(self) -> None:
-        await_predecessor()
         scene, keys = self.scene, self.keys
         lanes = math.gcd(scene.size, 8 if target().is_gpu else target().lanes)
         team = min(1 << (scene.size // lanes - 1).bit_length(), target().wave)
@@ -55,7 +52,7 @@ class VectorAttention:
         whole = scene.size % (team * lanes) == 0
         columns = starts if whole else [smaller(start, scene.size - lanes) for start in starts]
 
-        work = Work(scene, self.rows, teams * keys)
+        work = begin(scene, self.rows, teams * keys, 256)
         queries = [work.query(row) for row in range(self.rows)]
         q = [
             [
@@ -70,7 +67,8 @@ class VectorAttention:
             first = work.low + (step * teams + my_team) * keys
             products: list[list[Value]] = [[] for _ in queries]
             for key in range(keys):
-                self.prefetch(work, first + key + 2 * teams * keys, columns)
+                if not target().is_gpu:
+                    work.prefetch(first + key + 2 * keys)
                 totals = [zeros(f32, lanes) for _ in queries]
                 for piece, column in enumerate(columns):
                     k = work.cached(scene.k, first + key, column, lanes)
@@ -103,12 +101,6 @@ class VectorAttention:
             with when(thread_index() % team == 0):
                 partials.store_state(record, softmax.top.get(), fold(softmax.total.get()))
         deliver_merged(work, partials, memory, teams, self.rows)
-
-    def prefetch(self, work: Work, key: Value, columns: Sequence[Index]) -> None:
-        """Keys of one head are far apart, which a CPU's own prefetcher does not follow."""
-        for cache in (self.scene.k, self.scene.v) if not target().is_gpu else ():
-            for line in range(0, self.scene.size, 64 // cache.dtype.size):
-                cache.address(work.batch, key, work.kv_head, line).prefetch()
 
 
 def sum_each(vectors: Sequence[Value]) -> Value:

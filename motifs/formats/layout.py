@@ -85,6 +85,11 @@ def _source_bits(format: Quantised, name: str | None, column: int) -> list[Bit]:
     return [(8 * block * format.size + place, flip and place == places[-1]) for place in places]
 
 
+def place_of(quad: int, width: int) -> int:
+    """Where in each byte a plane keeps a quad. Neighbouring quads are four bits apart, so one shift serves both."""
+    return 0 if width == 8 else quad % 2 * 4 + quad % (8 // width) // 2 * width
+
+
 def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
     strings: list[list[Bit]] = [[] for _ in range(layout.parts)]
     low = 0
@@ -93,7 +98,9 @@ def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
         for part, string in enumerate(strings):
             for word in range(layout.strip * width // 32):
                 for byte in layout.byte_order:
-                    for quad in range(word * 8 // width, (word + 1) * 8 // width):
+                    for quad in sorted(
+                        range(word * 8 // width, (word + 1) * 8 // width), key=lambda q: place_of(q, width)
+                    ):
                         string += _source_bits(format, None, part * layout.strip + 4 * quad + byte)[low : low + width]
         low += width
     layout.add(strings, largest)

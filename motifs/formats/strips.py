@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from treadle.lang import Index, Pointer, Value, f16, f32, fma, i32, look_up, target, u8, u32
+from treadle.lang import Index, Pointer, Value, as_value, f16, f32, fma, i32, look_up, target, u8, u32
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.formats.description import Dense, Quantised
-from treadle.motifs.formats.layout import Layout, Section, Unit
+from treadle.motifs.formats.layout import Layout, Section, Unit, place_of
 
 
 def strips_at_once() -> int:
@@ -23,7 +23,7 @@ def unit_address(layout: Layout, tile: Pointer, strip: Index, section: Section, 
 class Strip:
     """Units are loaded when they are first needed, which keeps few of them in registers."""
 
-    def __init__(self, layout: Layout, load: Callable[[Section, Unit], Value]) -> None:
+    def __init__(self, layout: Layout, load: Callable[[Section, Unit, place_of], Value]) -> None:
         self.layout, self._load = layout, cache(load)
         self.affine = cache(self._affine)
         self.quad = cache(self._quad)
@@ -80,15 +80,21 @@ class Strip:
         """A group's scale and offset, for codes from which the format's `byte_zero` has been taken."""
         return self.format.affine({name: self._field(name, group * self.format.group) for name in self.format.fields})
 
+    def spaced_codes(self, index: int, ones: int, shift: int = 0) -> Value:
+        """Codes of a quad: those in the bytes that `ones` marks once the word has moved `shift` bits down.
+
+        Marks may lie above a byte's lowest bit, which leaves the codes multiplied by that power of two.
+        """
+        codes, raised = as_value(0, u32), (ones & -ones).bit_length() - 1
+        for width, first_word, low in self.layout.planes:
+            bits, _ = self._word(self.layout.sections[0], 32 * (first_word + index * width // 8))
+            down = place_of(index, width) + shift - low - raised
+            codes = codes | (bits >> down if down >= 0 else bits << -down) & ((1 << width) - 1 << low) * ones
+        return codes
+
     def _quad(self, index: int) -> Value:
         """Codes 4 * index to 4 * index + 3, one in each byte, in the layout's byte order."""
-        quad: Value | int = 0
-        for width, first_word, low in self.layout.planes:
-            word, place = divmod(index * width, 8)
-            bits, _ = self._word(self.layout.sections[0], 32 * (first_word + word))
-            moved = bits >> place - low if place >= low else bits << low - place
-            quad = quad | (moved if width == 8 else moved & ((1 << width) - 1 << low) * 0x01010101)
-        assert isinstance(quad, Value)
+        quad = self.spaced_codes(index, 0x01010101)
         codebook = self.format.codebook
         return look_up([entry + self.format.byte_zero for entry in codebook], quad) if codebook else quad
 

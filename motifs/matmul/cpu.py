@@ -31,7 +31,7 @@ from treadle.motifs.formats import Quantised
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.forms import ByteRows, FloatRows, Sums, Weights
 from treadle.motifs.matmul.prepare import Input, PreparedRows
-from treadle.motifs.matmul.product import Product, Share
+from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.weights import PackedStrips
 
 
@@ -80,10 +80,14 @@ class CpuMatmul:
                 for stream in loop(tiling.streams):
                     for step in loop(smaller(tiling.bands, length - index * tiling.bands)):
                         start = sums + (stream * tiling.bands + step) * TILE_ROWS
-                        product.finish(
-                            segment, stream * length + index * tiling.bands + step, 1, tile * tiling.slots, used,
-                            lambda slot, row, lanes: (start + slot * self.pitch + row).load(lanes),
-                        )  # fmt: skip
+                        band = stream * length + index * tiling.bands + step
+
+                        def read(slot: Index, row: Index, lanes: int) -> Value:
+                            return (start + slot * self.pitch + row).load(lanes)
+
+                        Epilogue(
+                            segment, product.tokens, band, 1, tile * tiling.slots, used, read, target().lanes
+                        ).run()
 
     @property
     def pitch(self) -> int:

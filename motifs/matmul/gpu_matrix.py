@@ -32,7 +32,7 @@ from treadle.lang import (
 )
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.multipliers import DEPTH, MULTIPLIERS, PARTS, Multiplier, Widener
-from treadle.motifs.matmul.product import Product, ReadSums, Share
+from treadle.motifs.matmul.product import Epilogue, Product, ReadSums, Share
 from treadle.motifs.matmul.stages import PreparedStages
 from treadle.motifs.matmul.streams import stream, take_all
 
@@ -54,6 +54,8 @@ class MatrixTiling:
     stages: int
     slots: int
     weight_slots: int
+    #: With two, a block leaves room for one of the next launch, which then fetches its first weights early.
+    residency: int = 1
 
     @property
     def rows(self) -> int:
@@ -68,7 +70,7 @@ class MatrixTiling:
         split = f", {self.splits} splits" * (self.splits > 1)
         return (
             f"{self.rows}x{self.tokens} by {self.multiplier}, {self.waves_n}x{self.waves_k} waves{split}, "
-            f"slots {self.slots}x{self.stages} and {self.weight_slots}"
+            f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)}"
         )
 
 
@@ -82,7 +84,10 @@ class MatrixMatmul:
     tiles: str
     partials: str | None
     threads: int
-    residency = 1
+
+    @property
+    def residency(self) -> int:
+        return self.tiling.residency
 
     def body(self) -> None:
         product, tiling = self.product, self.tiling
@@ -115,7 +120,9 @@ class MatrixMatmul:
             with when(last):
                 batch = min(max(tiling.tokens * tiling.rows // (8 * self.threads), 1), 4)
                 for segment, index in product.each_segment(block, each):
-                    product.finish(segment, index * each, each, tile * tiling.tokens, used, read, batch)
+                    Epilogue(segment, product.tokens, index * each, each, tile * tiling.tokens, used, read, 4).run(
+                        batch
+                    )
 
     def place(self, blocks: int) -> tuple[Value, Value, Value]:
         """This block's tile of slots, its place among the blocks of rows, and its split."""

@@ -70,7 +70,10 @@ def matrix_turns(problem: MatmulProblem, tiling: MatrixTiling) -> int:
 def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | None:
     """Gives the rings the shared memory that there is; None if it is too little."""
     target, waves = problem.target, tiling.waves_n * tiling.waves_k
-    room, turns = target.shared_bytes - 4 * (tiling.rows + tiling.tokens) - 2048, matrix_turns(problem, tiling)
+    room, turns = (
+        target.shared_bytes // tiling.residency - 4 * (tiling.rows + tiling.tokens) - 2048,
+        matrix_turns(problem, tiling),
+    )
     if 4 * tiling.waves_k * tiling.tokens * tiling.pitch > room:
         return None
     step = tiling.stages * tiling.tokens * STAGE_COLUMNS * problem.operand_type.size
@@ -112,31 +115,35 @@ def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
 def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Iterator[MatrixTiling]:
     target, stages = problem.target, problem.span // STAGE_COLUMNS
     matrix = target.matrices.get(problem.operand_type)
-    for tokens, bands, waves_n, waves_k in product(sizes, (1, 2, 4), (2, 4, 7, 8, 12), (1, 2, 4) if skinny else (1,)):
+    residencies = (1, 2) if target.has("await_predecessor") else (1,)
+    for tokens, bands, waves_n, waves_k, residency in product(
+        sizes, (1, 2, 4), (2, 4, 7, 8, 12), (1, 2, 4) if skinny else (1,), residencies
+    ):
         threads = waves_n * waves_k * target.wave
         if matrix is None:
             multiplier, sums = "scalar", bands * tokens * 64 // target.wave
         else:
             grouped = target.has("warpgroup_multiply") and tokens >= 32 and waves_n % 4 == 0
             multiplier, sums = "warpgroup" if grouped else "wave", bands * tokens * TILE_ROWS // target.wave
-        held = (
-            bands
-            * problem.tile_bytes
-            // (4 * target.wave)
-            * (1 if target.has("copy_bulk") and not problem.plain else 2)
-        )
+        # Weights from a ring are loaded as they are needed. Others wait in registers for a whole turn.
+        held = 2 * bands * problem.tile_bytes // (4 * target.wave)
         held *= 64 // target.wave if matrix is None else matrix.slots("a") * target.wave // (TILE_ROWS * matrix.depth)
-        if threads > _MOST_THREADS or sums + held + 16 * bands + 40 > min(target.registers, (1 << 16) // threads + 8):
+        held = 8 * bands if target.has("copy_bulk") and not problem.plain else held
+        registers = min(target.registers, (1 << 16) // (threads * residency) + 8)
+        if not target.has("copy_async"):  # The next step of activations waits in registers.
+            step = tokens * STAGE_COLUMNS * problem.operand_type.size * (stages * waves_k if skinny else 1)
+            held += step // (4 * threads) + (2 * sums if matrix is None else 2 * matrix.slots("b"))
+        if threads > _MOST_THREADS or sums + held + 16 * bands + 40 > registers:
             continue
         if (
             (matrix and tokens % matrix.columns)
-            or (multiplier == "scalar" and sums * stages > 128)
+            or (multiplier == "scalar" and sums * max(stages, 2) > 128)
             or (bands == 4 and skinny)
         ):
             continue
         for splits in (1, 2, 3, 4, 6, 8):
             tiling = MatrixTiling(
-                multiplier, tokens, bands, waves_n, waves_k, splits, stages * waves_k if skinny else 1, 0, 0
+                multiplier, tokens, bands, waves_n, waves_k, splits, stages * waves_k if skinny else 1, 0, 0, residency
             )
             if (matrix_turns(problem, tiling) * (splits - 1)) * waves_k < problem.steps and waves_k <= problem.steps:
                 yield tiling

@@ -6,9 +6,10 @@ The first tiles are asked for before the wait for the previous launch.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.graph import Operand, Term, walk
+from treadle.graph import Cursor, Operand, Term, walk
 from treadle.lang import (
     Index,
     Pointer,
@@ -21,6 +22,7 @@ from treadle.lang import (
     borrowed_shared,
     clamp,
     f32,
+    fold,
     join,
     lane_index,
     loop,
@@ -36,7 +38,7 @@ from treadle.lang import (
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.prepare import Input, PreparedRows
-from treadle.motifs.matmul.product import Product, Share
+from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.streams import stream
 
 
@@ -72,19 +74,23 @@ class VectorMatmul:
             await_predecessor()
         matrix, used = product.tokens.tile(slot, 1)
         partials = shared(f32, tiling.waves_k * each * TILE_ROWS)
-        for share in product.each_format(block, each, matrix):
-            with borrowed_shared():
-                self.multiply(share, slot, partials)
-        barrier()
 
         def read(_: Index, row: Index, lanes: int) -> Value:
-            parts = [(partials + row + wave * each * TILE_ROWS).load(lanes) for wave in range(tiling.waves_k)]
-            return sum(parts[1:], parts[0])
+            return fold(join(partials[row + wave * each * TILE_ROWS] for wave in range(tiling.waves_k)))
 
         for segment, index in product.each_segment(block, each):
-            product.finish(segment, index * each, each, slot, used, read)
+            with borrowed_shared():
+                epilogue = Epilogue(segment, product.tokens, index * each, each, slot, used, read, 1)
+                places = [epilogue.place(thread_index() + first) for first in range(0, epilogue.across, self.threads)]
+                self.multiply(
+                    product.share(segment, index, matrix), slot, partials, [at for at, _ in places], segment.sinks
+                )
+                barrier()
+                epilogue.write(places)
 
-    def multiply(self, share: Share, slot: Value, partials: Pointer) -> None:
+    def multiply(
+        self, share: Share, slot: Value, partials: Pointer, places: list[Cursor], sinks: Sequence[Term]
+    ) -> None:
         tiling, source, layout = self.tiling, share.strips, share.strips.layout
         wave_n, wave_k = wave_index() // tiling.waves_k, wave_index() % tiling.waves_k
         turns, first = -(-source.steps // tiling.waves_k), (share.index * tiling.waves_n + wave_n) * tiling.bands
@@ -100,6 +106,8 @@ class VectorMatmul:
         row = self.prepared_row(slot) + self.form.offset(
             wave_k * layout.span + lane_index() % layout.parts * layout.strip
         )
+        for at in places:  # The epilogue's operands arrive while the loop runs.
+            at.load_operands(sinks)
         for band in loop(bands):
             sums = [variable(0.0) for _ in indices]
             for turn in loop(turns):

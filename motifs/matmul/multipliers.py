@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Widener:
     def __init__(self, magnitude: Value | None) -> None:
         self.subnormal = "subnormal-matrix" in target().features
         self.gain = 2.0**14 if self.subnormal else 2.0**6
-        self.inverse = magnitude is not None and (0x7F000000 - magnitude.view(u32)).view(f32) * self.gain
+        self.inverse = 1.0 if magnitude is None else (0x7F000000 - magnitude.view(u32)).view(f32) * self.gain
         #: What the finished sums must be multiplied by.
         self.restore = 1.0 if magnitude is None else magnitude * ((2.0**24 if self.subnormal else 1) / self.gain)
 
@@ -86,22 +87,29 @@ class Widener:
         format = strip.layout.format
         if isinstance(format, Dense):
             return join(strip.contents()).view(format.dtype)[first : first + DEPTH]
-        zero, (scale, offset) = strip.format.byte_zero, strip.affine(first // strip.format.group)
-        words = [
-            strip.quad(quad) >> shift & 0x00FF00FF
-            for quad in range(first // 4, (first + DEPTH) // 4)
-            for shift in (0, 8)
-        ]
-        if self.subnormal:
-            offset = (scale * -zero if offset is None else fma(scale, -zero, offset) if zero else offset) * 2.0**-24
-            codes = [word.view(f16) for word in words]
-        else:
-            codes = [(word | 0x64006400).view(f16) - (1024 + zero) for word in words]
-        scale = (scale * self.inverse).spread(2).to(f16)
-        return join(
-            pair * scale if offset is None else fma(pair, scale, (offset * self.inverse).spread(2).to(f16))
-            for pair in codes
+        format, (scale, offset) = strip.format, strip.affine(first // strip.format.group)
+        zero, unit = format.byte_zero, self.inverse * 2.0**-24 if self.subnormal else self.inverse
+        if self.subnormal and zero:
+            offset = scale * -zero if offset is None else fma(scale, -zero, offset)
+        scale, offset = (
+            (scale * self.inverse).spread(2).to(f16),
+            None if offset is None else (offset * unit).spread(2).to(f16),
         )
+        # Odd quads lie four bits up. Where a half has room for that, a smaller scale is cheaper than a shift.
+        can_stay = self.subnormal and format.codes.width <= 6 and not format.codebook
+        pairs = []
+        for quad, shift in product(range(first // 4, (first + DEPTH) // 4), (0, 8)):
+            raised = 16 if can_stay and quad % 2 else 1
+            if can_stay:
+                codes = strip.spaced_codes(quad, 0x00010001 * raised, shift)
+            elif shift and target().has("permute_nibbles"):
+                codes = run("permute_nibbles", strip.quad(quad), 0, 0x4341)
+            else:
+                codes = strip.quad(quad) >> shift & 0x00FF00FF
+            pair = codes.view(f16) if self.subnormal else (codes | 0x64006400).view(f16) - (1024 + zero)
+            own = scale * (1 / raised) if raised > 1 else scale
+            pairs.append(pair * own if offset is None else fma(pair, own, offset))
+        return join(pairs)
 
 
 class Multiplier:
@@ -220,7 +228,9 @@ class WarpgroupMultiplier(WaveMultiplier):
             for step, own in enumerate(weights):
                 sums.set(run(records["warpgroup_multiply"](dtype, self.tokens), sums, own, descriptor + 2 * step))
             run("warpgroup_commit")
-            run(records["warpgroup_await"](1))
+            # An operand's registers must stay untouched until its wait. With one batch to a turn of the loop,
+            # the next batch would use the same ones.
+            run(records["warpgroup_await"](int(self.bands * band[0].layout.strip > DEPTH)))
 
     def results(self) -> Iterator[tuple[Index, Index, Value, Value | bool]]:
         run(target().records["warpgroup_await"](0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -19,8 +19,6 @@ from treadle.lang import (
     loop,
     pointer,
     select,
-    smaller,
-    target,
     thread_index,
     u8,
     when,
@@ -90,39 +88,66 @@ class Product:
             for segment, start, end in zip(self.segments, starts, starts[1:]):
                 if segment.shape.format is format:
                     inside = (block >= start) & (block < end)
-                    own = Share(_strips(segment, matrix), block - start, segment.bands)
+                    own = self.share(segment, block - start, matrix)
                     share, mine = _either(inside, own, share) if share else own, mine is True or inside | mine
             assert share is not None
             with when(mine):
                 yield share
 
-    def finish(
-        self, segment: Segment, band: Index, bands: int, slot: Index, used: Index, read: ReadSums, batch: int = 1
-    ) -> None:
-        """The block runs the epilogue over `bands` bands and `used` slots. Each thread has `batch` places in flight."""
-        order, threads = segment.shape.arrangement, block_threads()
-        lanes = grain_of(segment.sinks, math.gcd(target().lanes, order.run, order.rows))
-        across, base = bands * TILE_ROWS // order.weights // lanes, band * TILE_ROWS
+    def share(self, segment: Segment, index: Value, matrix: Index) -> Share:
+        return Share(_strips(segment, matrix), index, segment.bands)
 
-        def place(item: Value) -> tuple[Cursor, Value]:
-            token = smaller(item // across, used - 1) if batch > 1 else item // across
-            packed = item % across * lanes
-            column = order.original(base + (order.packed(0, packed) if order.weights > 1 else packed))[1]
-            exists = (item < used * across) & (column < order.rows)
-            column = select(column < order.rows, column, order.original(as_value(base))[1]) if batch > 1 else column
 
-            def results(number: int, at: Cursor) -> Value:
-                return read(token, order.packed(segment.results.index(number), at.column) - base, at.lanes)
+@dataclass(frozen=True, eq=False)
+class Epilogue:
+    """A segment's epilogue over a block's `bands` bands from `band`, and `used` slots from `slot`."""
 
-            return Cursor(self.tokens.row(slot + token), column, lanes, results), exists
+    segment: Segment
+    tokens: Tokens
+    band: Index
+    bands: int
+    slot: Index
+    used: Index
+    read: ReadSums
+    most_lanes: int
 
-        for first in loop(thread_index(), used * across, threads * batch):
-            places = [place(first + index * threads) for index in range(batch)]
+    @property
+    def lanes(self) -> int:
+        order = self.segment.shape.arrangement
+        return grain_of(self.segment.sinks, math.gcd(self.most_lanes, order.run, order.rows))
+
+    @property
+    def across(self) -> int:
+        """The places in one slot."""
+        return self.bands * TILE_ROWS // self.segment.shape.arrangement.weights // self.lanes
+
+    def place(self, item: Value, harmless: bool = True) -> tuple[Cursor, Value]:
+        """A place, and whether it exists. If `harmless`, one that does not exist may still be read."""
+        segment, order, base = self.segment, self.segment.shape.arrangement, self.band * TILE_ROWS
+        token, packed = item // self.across, item % self.across * self.lanes
+        column = order.original(base + (order.packed(0, packed) if order.weights > 1 else packed))[1]
+        exists = (token < self.used) & (column < order.rows)
+        if harmless:
+            token, column = select(exists, token, 0), select(exists, column, order.original(as_value(base))[1])
+
+        def results(number: int, at: Cursor) -> Value:
+            return self.read(token, order.packed(segment.results.index(number), at.column) - base, at.lanes)
+
+        return Cursor(self.tokens.row(self.slot + token), column, self.lanes, results), exists
+
+    def write(self, places: Sequence[tuple[Cursor, Value]]) -> None:
+        for at, exists in places:
+            with when(exists):
+                at.run(self.segment.sinks)
+
+    def run(self, batch: int = 1) -> None:
+        """Each thread of the block keeps `batch` places in flight."""
+        threads = block_threads()
+        for first in loop(thread_index(), self.used * self.across, threads * batch):
+            places = [self.place(first + index * threads, batch > 1) for index in range(batch)]
             for at, _ in places if batch > 1 else ():
-                at.read_for(segment.sinks)
-            for at, exists in places:
-                with when(exists):
-                    at.run(segment.sinks)
+                at.read_for(self.segment.sinks)
+            self.write(places)
 
 
 def _strips(segment: Segment, matrix: Index) -> Strips:

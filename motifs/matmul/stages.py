@@ -14,12 +14,17 @@ from treadle.lang import (
     f32,
     i32,
     i64,
+    join,
     larger,
     loop,
     pointer,
     power_of_two,
+    run,
+    select,
+    target,
     thread_index,
     u8,
+    u32,
     when,
 )
 from treadle.motifs.matmul.multipliers import DEPTH, PARTS, STAGE_COLUMNS, StageOrder
@@ -56,17 +61,32 @@ class PreparedStages:
             inverse = power_of_two(-exponent)
             with when(thread_index() == 0):
                 pointer(self.factors, f32)[slot] = power_of_two(exponent)
-        for run in sweep.runs(self.columns):
-            values, column = (run.gather(lambda at: at[source.x]) * inverse).to(order.dtype), run.column
+        for own in sweep.runs(self.columns):
+            values, column = (own.gather(lambda at: at[source.x]) * inverse).to(order.dtype), own.column
             stage = self.stage(
                 slot // self.tokens, column // span * (self.strip // DEPTH) + column % self.strip // DEPTH
             )
+            part, place = column % span // self.strip, column % DEPTH
+            if order.run == 2:  # The four parts' lanes trade pairs, so that each has 16 bytes to store.
+                values, part, place = _traded(values, part, self.strip // 8), as_value(0), place + 2 * part
             with when(column < self.columns):
-                for index, piece in enumerate(values.split(order.run)):
-                    place = order.place(column % span // self.strip, column % DEPTH + index * order.run)
-                    order.address(stage, slot % self.tokens, place).store(piece)
+                for index, piece in enumerate(values.split(16 // order.dtype.size)):
+                    order.address(stage, slot % self.tokens, order.place(part, place + index * piece.lanes)).store(
+                        piece
+                    )
         if self.counters:
             name, count = self.counters
             with when(slot % self.tokens == 0):
                 for counter in loop(thread_index(), count, team):
                     pointer(name, i32)[slot // self.tokens * count + counter] = 0
+
+
+def _traded(values: Value, member: Index, apart: int) -> Value:
+    """Four lanes, `apart` from each other, turn their 4 x 4 words about the diagonal."""
+    words = list(values.view(u32))
+    for bit in (1, 2):
+        upper = as_value(member & bit) != 0
+        for low in (index for index in range(4) if not index & bit):
+            given = run(target().records["shuffle_xor"](apart * bit), select(upper, words[low], words[low + bit]))
+            words[low], words[low + bit] = select(upper, given, words[low]), select(upper, words[low + bit], given)
+    return join(words).view(values.dtype)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from treadle.graph import Apply, Cursor, Operand, Reduce, Term, grain_of, walk
+from treadle.graph import Apply, Cursor, Reduce, Term, grain_of, walk
 from treadle.lang import (
     DType,
     Index,
@@ -107,14 +107,4 @@ class Sweep:
         if target().is_gpu and -(-self.width // (self.team * self.run)) * self.run <= _HELD:
             for run in self.runs():
                 for at, _ in run.pieces:
-                    for term in _read_in_place(self.terms):
-                        at[term]
-
-
-def _read_in_place(terms: Iterable[Term]) -> Iterator[Term]:
-    """Operands that vary along the row and are read at the cursor itself."""
-    for term in terms:
-        if isinstance(term, Operand) and term.step != 0:
-            yield term
-        elif isinstance(term, Apply):
-            yield from _read_in_place(x for place, x in enumerate(term.inputs) if not term.hook.in_memory(place))
+                    at.load_operands(self.terms)

@@ -53,6 +53,14 @@ class Cursor:
             self.seen[id(term)] = term.evaluate(self)
         return self.seen[id(term)]
 
+    def load_operands(self, terms: Iterable[Term]) -> None:
+        """Loads what the terms read at this very place, so that evaluating them later waits for nothing."""
+        for term in terms:
+            if isinstance(term, Operand):
+                self[term]
+            elif isinstance(term, Apply):
+                self.load_operands(x for place, x in enumerate(term.inputs) if not term.hook.in_memory(place))
+
     def read_for(self, sinks: Iterable[Term]) -> None:
         """Computes what the sinks will write."""
         for sink in sinks:

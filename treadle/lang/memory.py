@@ -52,6 +52,10 @@ class Pointer:
         """Promises that nothing writes here during this launch or the one before it, so loads may move freely."""
         return replace(self, sharing="constant")
 
+    def hint(self) -> Pointer:
+        """Loads may come before the wait for the previous launch, and may then be stale. Use them only to prefetch."""
+        return replace(self, sharing="hint")
+
     def synchronised(self) -> Pointer:
         """Loads acquire and stores release, for memory that other blocks use at the same time."""
         return replace(self, sharing="shared")

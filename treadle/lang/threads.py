@@ -101,5 +101,6 @@ def across_threads(value: Value, combine: Combine = operator.add, team: int | No
         partials[thread_index() // wave] = value
     barrier()
     total = fold((partials + thread_index() // team * waves).load(waves), combine)
-    barrier()
+    if current().is_looping:  # The next turn writes the same memory.
+        barrier()
     return total

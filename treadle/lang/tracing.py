@@ -24,6 +24,10 @@ class Trace:
         self.numbers = count()
         self.shared_in_use = 0
 
+    @property
+    def is_looping(self) -> bool:
+        return any(block.statements[-1].op in ("loop", "repeat") for block in self.blocks[:-1])
+
 
 def current() -> Trace:
     found: Trace | None = getattr(_state, "trace", None)

@@ -249,7 +249,9 @@ class _Lowering:
         if sharing == "shared":
             return self.add(f"load atomic {access} acquire, align {alignment}")
         invariant = sharing == "constant" and address.dtype is global_address and self.target.is_gpu
-        return self.add(f"load {access}, align {alignment}" + ", !invariant.load !0" * invariant)
+        return self.add(
+            f"load {'volatile ' * (sharing == 'hint')}{access}, align {alignment}" + ", !invariant.load !0" * invariant
+        )
 
     def op_store(self, statement: Statement, address: Register, value: Register) -> None:
         alignment, sharing = statement.detail

@@ -89,7 +89,7 @@ class BlockMachine:
         """Takes and returns a value, which is bytes."""
         mask = self.mask
         if self.site.region is None:
-            if access.sharing != "constant":
+            if access.sharing not in ("constant", "hint"):
                 self._check_not_early()
             addresses = (address if len(address) == 1 else mask.take(address))[:, 0]
             return mask.spread(self.memory.load(addresses, mask.threads, size, access.alignment))
