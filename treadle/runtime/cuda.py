@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -48,7 +47,6 @@ class Cuda(Gpu):
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(self._device))
         self.make_current()
         self._recorder = _checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        self._mailboxes: dict[int, list[tuple[np.ndarray, Any]]] = {}
         self.open_fault_word()
 
     def _attribute(self, name: str) -> int:
@@ -85,24 +83,8 @@ class Cuda(Gpu):
         self.wait(stream)
         self.raise_fault()
 
-    def read_later(self, address: int, destination: np.ndarray) -> Callable[[], None]:
-        self.enter()
-        spare = self._mailboxes.setdefault(destination.nbytes, [])
-        words, event = spare.pop() if spare else (self.mapped_words(-(-destination.nbytes // 4))[0], self._new_event())
-        _checked(driver.cuMemcpyDtoHAsync(words.ctypes.data, address, destination.nbytes, 0))
-        _checked(driver.cuEventRecord(event, 0))
-
-        def complete() -> None:
-            self.enter()
-            _checked(driver.cuEventSynchronize(event))
-            destination.reshape(-1).view(np.uint8)[:] = words.view(np.uint8)[: destination.nbytes]
-            spare.append((words, event))
-            self.raise_fault()
-
-        return complete
-
-    def _new_event(self) -> Any:
-        return _checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    def start_read(self, address: int, host: int, size: int) -> None:
+        _checked(driver.cuMemcpyDtoHAsync(host, address, size, 0))
 
     def link(self, module: Module, binary: bytes) -> Any:
         self.enter()
@@ -164,15 +146,17 @@ class Cuda(Gpu):
     def wait(self, stream: int | None = None) -> None:
         _checked(driver.cuCtxSynchronize() if stream is None else driver.cuStreamSynchronize(stream))
 
-    def seconds(self, work: Callable[[], object], stream: int = 0) -> float:
-        self.enter()
-        start, end = (_checked(driver.cuEventCreate(0)) for _ in range(2))
-        try:
-            _checked(driver.cuEventRecord(start, stream))
-            work()
-            _checked(driver.cuEventRecord(end, stream))
-            _checked(driver.cuEventSynchronize(end))
-            return float(_checked(driver.cuEventElapsedTime(start, end))) / 1e3
-        finally:
-            driver.cuEventDestroy(start)
-            driver.cuEventDestroy(end)
+    def create_event(self, timed: bool) -> Any:
+        return _checked(driver.cuEventCreate(0 if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def record_event(self, event: Any, stream: int) -> None:
+        _checked(driver.cuEventRecord(event, stream))
+
+    def await_event(self, event: Any) -> None:
+        _checked(driver.cuEventSynchronize(event))
+
+    def milliseconds(self, start: Any, end: Any) -> float:
+        return float(_checked(driver.cuEventElapsedTime(start, end)))
+
+    def destroy_event(self, event: Any) -> None:
+        driver.cuEventDestroy(event)

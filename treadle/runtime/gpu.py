@@ -28,6 +28,7 @@ class Gpu(Device):
     def __init__(self) -> None:
         super().__init__()
         self._process = os.getpid()
+        self._mailboxes: dict[int, list[tuple[np.ndarray, Any]]] = {}
 
     @abstractmethod
     def make_current(self) -> None: ...
@@ -58,8 +59,50 @@ class Gpu(Device):
         """Waits for a stream, or for the whole device."""
 
     @abstractmethod
+    def start_read(self, address: int, host: int, size: int) -> None:
+        """Starts a copy to pinned memory, on the default stream."""
+
+    @abstractmethod
+    def create_event(self, timed: bool) -> Any: ...
+    @abstractmethod
+    def record_event(self, event: Any, stream: int) -> None: ...
+    @abstractmethod
+    def await_event(self, event: Any) -> None: ...
+    @abstractmethod
+    def milliseconds(self, start: Any, end: Any) -> float: ...
+    @abstractmethod
+    def destroy_event(self, event: Any) -> None: ...
+
     def seconds(self, work: Callable[[], object], stream: int = 0) -> float:
         """The device's time, between two events, for what `work` puts on the stream."""
+        self.enter()
+        start, end = (self.create_event(timed=True) for _ in range(2))
+        try:
+            self.record_event(start, stream)
+            work()
+            self.record_event(end, stream)
+            self.await_event(end)
+            return self.milliseconds(start, end) / 1e3
+        finally:
+            self.destroy_event(start)
+            self.destroy_event(end)
+
+    def read_later(self, address: int, destination: np.ndarray) -> Callable[[], None]:
+        self.enter()
+        size = destination.nbytes
+        spare = self._mailboxes.setdefault(size, [])
+        words, event = spare.pop() if spare else (self.mapped_words(-(-size // 4))[0], self.create_event(timed=False))
+        self.start_read(address, words.ctypes.data, size)
+        self.record_event(event, 0)
+
+        def complete() -> None:
+            self.enter()
+            self.await_event(event)
+            destination.reshape(-1).view(np.uint8)[:] = words.view(np.uint8)[:size]
+            spare.append((words, event))
+            self.raise_fault()
+
+        return complete
 
     def enter(self) -> None:
         if os.getpid() != self._process:
