@@ -103,10 +103,13 @@ class MatrixAttention:
                     first = work.low + step * step_keys + wave_k * tiling.keys
                     scores = products.scores(keys) if scoring else None
                     sums = products.add_values(own.sums.get(), own.weights.get(), values) if lag and adding else None
-                    shrink = (
-                        1.0 if scores is None else own.weigh(products.finished(scores, 0 if sums is None else 1), first)
+                    shrinks = (
+                        None if scores is None else own.weigh(products.finished(scores, int(sums is not None)), first)
                     )
-                    own.sums.set((own.sums if sums is None else products.finished(sums)) * shrink)
+                    if sums is not None:
+                        own.sums.set(products.finished(sums))
+                    if shrinks is not None:
+                        own.shrink(shrinks)
                     if not lag:
                         own.sums.set(products.add_values(own.sums.get(), own.weights.get(), values))
 

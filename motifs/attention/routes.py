@@ -135,16 +135,10 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     target = problem.target
     if not _suits_matrix_units(problem):
         return _in_f32(problem, 96)
-    warpgroups, keys = (
-        target.has("warpgroup_multiply"),
-        64 if problem.size <= 128 and problem.types[1] is not u8 else 32,
-    )
-    return _fitted(
-        problem,
-        AttentionTiling(8, 1, keys, 3, True)
-        if warpgroups
-        else AttentionTiling(4, 1, keys, 2, False, 2 if problem.size <= 128 else 1),
-    ), 8 if warpgroups else 4
+    warpgroups, is_small = target.has("warpgroup_multiply"), problem.size <= 128
+    keys = 64 if is_small and problem.types[1] is not u8 else 32
+    # Two blocks on a multiprocessor fall out of step, so that one's softmax runs beside the other's products.
+    return _fitted(problem, AttentionTiling(4, 1, keys, 2, warpgroups, 1 + is_small)), 8 if warpgroups else 4
 
 
 def _offers(choose: Choice, split: bool) -> Callable[[AttentionProblem], list[Offer]]:

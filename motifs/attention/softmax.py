@@ -10,6 +10,7 @@ from functools import reduce
 from treadle.graph import Cursor
 from treadle.lang import (
     Index,
+    Number,
     Pointer,
     Value,
     constant,
@@ -39,16 +40,21 @@ class OnlineSoftmax:
     def __init__(self, rows: int = 1, lanes: int | None = None) -> None:
         self.top, self.total = variable(constant([FLOOR] * rows, f32)), variable(zeros(f32, lanes or rows))
 
-    def advance(self, largest: Value) -> Value:
-        """Takes in the largest of some new logits. Returns what everything summed so far must be multiplied by."""
-        top = larger(self.top, largest)
+    def advance(self, largest: Value, slack: float = 0) -> Value:
+        """Takes in the largest of some new logits. Returns what everything summed so far must be multiplied by.
+
+        With `slack`, the top moves only when it is passed by that much, so the result is mostly exactly 1.
+        """
+        top = select(largest > self.top + slack, largest, self.top)
         shrink = softmax_exp2(self.top - top)
         self.top.set(top)
         self.total *= shrink
         return shrink
 
-    def weights(self, logits: Value, summed: Callable[[Value], Value] = lambda weights: weights) -> Value:
-        weights = softmax_exp2(logits - self.top)
+    def weights(
+        self, logits: Value, summed: Callable[[Value], Value] = lambda weights: weights, factor: Number = 1
+    ) -> Value:
+        weights = softmax_exp2(fma(logits, factor, -self.top))
         self.total += summed(weights)
         return weights
 

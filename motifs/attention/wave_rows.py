@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from treadle.lang import (
     Index,
+    Number,
     Pointer,
     Value,
     across_lanes,
@@ -12,6 +13,7 @@ from treadle.lang import (
     join,
     lane_index,
     larger,
+    smaller,
     target,
     variable,
     when,
@@ -20,6 +22,9 @@ from treadle.lang import (
 from treadle.motifs.attention.products import WaveProducts
 from treadle.motifs.attention.scene import Work
 from treadle.motifs.attention.softmax import OnlineSoftmax, Partials
+
+#: Weights may reach 2^8, which f16 holds well, before the sums are rescaled.
+_SLACK = 8
 
 
 class WaveRows:
@@ -41,24 +46,34 @@ class WaveRows:
         self.weights, self.sums = variable(zeros(f32, len(scores))), variable(zeros(f32, len(self.sum_places)))
 
     def weigh(self, scores: Value, first: Value) -> Value:
-        """Makes `weights` of the scores of the keys from `first`. Returns what the sums must be multiplied by."""
-        work, places = (
-            self.work,
-            [([query] * len(self.offsets), first + self.column, self.offsets) for query in self.queries],
-        )
-        logits = [
-            variable(work.logits(scores[pick] * factor, *place))
-            for pick, factor, place in zip(self.picks, self.factors, places)
-        ]
+        """Makes `weights` of the scores of the keys from `first`. Returns what each row's sums must shrink by."""
+        work, scene = self.work, self.work.scene
+        places = [([query] * len(self.offsets), first + self.column, self.offsets) for query in self.queries]
+        rows, factors = [scores[pick] for pick in self.picks], list[Number](self.factors)
+        if (
+            scene.mask or scene.softcap or scene.scale <= 0
+        ):  # Otherwise the factor rides in the exponent's multiply-add.
+            rows, factors = (
+                [work.logits(row * f, *place) for row, f, place in zip(rows, factors, places)],
+                [1] * len(rows),
+            )
+        logits = [variable(row) for row in rows]
         with when(work.is_on_an_edge(first, self.keys)):
             for own, place in zip(logits, places):
                 own.set(work.bounded(own, *place))
-        largest = across_lanes(join(fold(own.get(), larger) for own in logits), larger, self.sharing, self.apart)
-        shrinks = join(softmax.advance(own) for softmax, own in zip(self.softmaxes, largest))
+        tops = join(fold(own.get(), larger) * factor for own, factor in zip(logits, factors))
+        largest = across_lanes(tops, larger, self.sharing, self.apart)
+        shrinks = join(softmax.advance(own, _SLACK) for softmax, own in zip(self.softmaxes, largest))
         by_row = [lane for pick in self.picks for lane in pick]
-        weights = join(softmax.weights(own, fold) for softmax, own in zip(self.softmaxes, logits))
+        weights = join(
+            softmax.weights(own, fold, factor) for softmax, own, factor in zip(self.softmaxes, logits, factors)
+        )
         self.weights.set(weights[[by_row.index(lane) for lane in range(len(by_row))]])
-        return shrinks[[self.rows.index(row) for row, _ in self.sum_places]]
+        return shrinks
+
+    def shrink(self, shrinks: Value) -> None:
+        with when(fold(shrinks, smaller) < 1):
+            self.sums *= shrinks[[self.rows.index(row) for row, _ in self.sum_places]]
 
     def store(self, partials: Partials, records: Pointer) -> None:
         record = records + self.row * partials.pitch

@@ -89,33 +89,30 @@ def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | 
 
 
 def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
+    """A soft maximum of what each unit needs. The constants are fitted to 700 timings on an H100, within about 10%."""
     target, waves, size = problem.target, tiling.waves_n * tiling.waves_k, problem.operand_type.size
     tiles, turns = problem.tiles(tiling.tokens), matrix_turns(problem, tiling)
-    blocks = tiles * problem.blocks(tiling.waves_n * tiling.bands) * tiling.splits
+    rounds = -(-tiles * problem.blocks(tiling.waves_n * tiling.bands) * tiling.splits // target.processors)
     # One block's work, in seconds of each unit of its multiprocessor.
-    weights, own_flops = waves * tiling.bands * turns * TILE_ROWS * problem.span, target.flops / target.processors
-    rate = {"scalar": 0.6, "wave": 8.0, "warpgroup": 13.0}[tiling.multiplier]
-    multiplying = 2 * weights * tiling.tokens / (rate * own_flops)
-    widening = (
-        weights
-        * ((7.0 if problem.is_quantised else 1.5) + (tiling.multiplier == "wave") * tiling.tokens / 8 / tiling.bands)
-        / own_flops
-    )
-    activation_bytes = turns * tiling.waves_k * problem.span * tiling.tokens * size
-    weight_bytes = weights * problem.weight_bytes / problem.weights
-    loading = (activation_bytes + weight_bytes) * target.processors / (1.9 * target.bandwidth)
-    stalls = 1 + 4 / (waves * tiling.bands)
-    looping = max(multiplying + widening * 0.3, widening * stalls + multiplying * 0.5, loading)
-    finishing = tiling.rows * tiling.tokens * (tiling.waves_k + 2.0 * (tiling.splits > 1) * tiling.splits) * 0.1e-9
-    busiest = -(-blocks // target.processors) * (looping + finishing + 1.5e-6 + 1e-6 * (tiling.splits > 1))
-    memory = problem.weight_bytes * (tiles if problem.chosen else 1) / target.bandwidth + 1.5e-6
-    return target.launch_seconds + max(busiest, memory) + min(busiest, memory) / 4
+    columns, own_flops = turns * tiling.waves_k * problem.span, target.flops / target.processors
+    weights = tiling.rows * columns
+    rate = {"scalar": 0.6, "wave": 6.0, "warpgroup": 13.6}[tiling.multiplier]
+    multiplying, widening = 2 * weights * tiling.tokens / (rate * own_flops), 10.3 * weights / own_flops
+    loaded = columns * tiling.tokens * size + weights * problem.weight_bytes / problem.weights
+    loading = loaded * target.processors / (3.0 * target.bandwidth)
+    waiting = 0.11e-6 * columns / (STAGE_COLUMNS * tiling.stages) + 0.39e-6 * turns / max(tiling.weight_slots, 1)
+    serial = (1.6 * multiplying + 3.9 * widening) / waves + waiting
+    memory = 1.05 * problem.weight_bytes * (tiles if problem.chosen else 1) / target.bandwidth
+    looping = (sum((rounds * part) ** 3 for part in (multiplying, widening, loading, serial)) + memory**3) ** (1 / 3)
+    sums = tiling.rows * min(tiling.tokens, problem.tokens)
+    finishing = 0.2e-6 + 0.02e-9 * sums + (0.9e-6 + 0.1e-9 * sums * tiling.splits) * (tiling.splits > 1)
+    return target.launch_seconds + looping + rounds * finishing
 
 
 def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Iterator[MatrixTiling]:
     target, stages = problem.target, problem.span // STAGE_COLUMNS
     matrix = target.matrices.get(problem.operand_type)
-    residencies = (1, 2) if target.has("await_predecessor") else (1,)
+    residencies = (1, 2) if skinny and target.has("await_predecessor") else (1,)
     for tokens, bands, waves_n, waves_k, residency in product(
         sizes, (1, 2, 4), (2, 4, 7, 8, 12), (1, 2, 4) if skinny else (1,), residencies
     ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import InputError
@@ -41,17 +41,19 @@ def report_fault(condition: Value) -> None:
 
 @dataclass(frozen=True)
 class Publish(Hook):
-    writes = True
+    #: How many of the core's rows make one published row: a per-head norm, for one, works head by head.
+    pieces: int = 1
+    writes, outer_axes = True, 1
 
-    def row_width(self, node: Node) -> Size:
-        return product(node.output.shape[1:])
+    def in_rows_of(self, width: Size, node: Node) -> Hook:
+        return replace(self, pieces=int(product(node.output.shape[1:]) // width))
 
     @contextmanager
     def destination(self, at: Cursor, indices: Term, limit: Term) -> Iterator[Cursor]:
         index = at[indices][0].to(i64)
         report_fault(index >= at[limit])
         with when((index >= 0) & (index < at[limit])):
-            yield at.moved(row=index)
+            yield at.moved(row=index * self.pieces + at.row % self.pieces)
 
     def value(self, at: Cursor, cache: Operand, rows: Term, indices: Term, limit: Term) -> Value:
         values = at[rows]

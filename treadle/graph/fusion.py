@@ -2,6 +2,7 @@
 
 A forward pass gives each core the hooks that can finish its results where they are made. A backward pass
 moves each remaining hook into the first group that reads it, or else starts a group of hooks alone.
+Last, groups of hooks alone that cover one shape are merged.
 """
 
 from __future__ import annotations
@@ -38,6 +39,8 @@ class Group:
     widths: dict[str, Size] = field(default_factory=dict)
     #: Results that must reach memory.
     stored: set[Source] = field(default_factory=set)
+    #: The groups that must finish before it starts.
+    follows: set[Group] = field(default_factory=set)
 
     @property
     def cores(self) -> list[Node]:
@@ -47,6 +50,12 @@ class Group:
     def nodes(self) -> list[Node]:
         return sorted([*self.inlined, *(n for finish in self.finishes for n in finish.nodes)], key=lambda n: n.index)
 
+    @property
+    def reads(self) -> set[Source]:
+        """What it takes from outside itself."""
+        nodes = self.nodes
+        return {tensor.source for node in nodes for tensor in node.inputs} - {node.output for node in nodes}
+
     def leaves_memory(self, nodes: Sequence[Node]) -> list[Node]:
         return [node for node in nodes if node.operation.writes or node.output in self.stored]
 
@@ -54,8 +63,8 @@ class Group:
 def _widths(node: Node) -> dict[str, Size]:
     """The row widths in which a hook can run."""
     needed = node.output.reduced if node.output.reduced is not None else node.operation.row_width(node)
-    shape = node.output.shape
-    widths = [needed] if needed is not None else [product(shape[axis:]) for axis in range(max(len(shape), 1))]
+    shape, first = node.output.shape, node.operation.outer_axes
+    widths = [needed] if needed is not None else [product(shape[a:]) for a in range(first, max(len(shape), first + 1))]
     return {text(width): width for width in widths}
 
 
@@ -109,10 +118,12 @@ class _Fuser:
     def waits_for(self, node: Node) -> list[Node]:
         return [earlier for earlier in node.after if earlier in self.readers]
 
+    def needs(self, node: Node) -> list[Node]:
+        return [*(producer for _, producer in _producers(node)), *self.waits_for(node)]
+
     def run(self) -> list[Group]:
         for node in self.nodes:
-            needs = [*(producer for _, producer in _producers(node)), *self.waits_for(node)]
-            self.level[node] = max((self.level[need] for need in needs), default=-1)
+            self.level[node] = max((self.level[need] for need in self.needs(node)), default=-1)
             if isinstance(node.operation, Core):
                 self.place_core(node, node.operation)
             elif self.level[node] >= 0:
@@ -121,10 +132,44 @@ class _Fuser:
             if node not in self.group and not self.try_inlining(node):
                 self.group[node] = Group((self.level[node], node.index), inlined=[node], widths=_widths(node))
                 self.groups.append(self.group[node])
+        self.merge_maps()
+        for group in self.groups:
+            group.follows = self.needed_by(group)
         for node in self.nodes:
             if self.is_needed_outside(node, self.group[node]):
                 self.group[node].stored.add(node.output)
-        return sorted(self.groups, key=lambda group: group.order)
+        return self.groups
+
+    def needed_by(self, group: Group) -> set[Group]:
+        needs = (need for node in group.nodes for need in self.needs(node))
+        return {self.group[need] for need in needs} - {group}
+
+    def merge_maps(self) -> None:
+        """Puts the groups in order. Each joins an earlier one that it can, without passing any that it needs."""
+        groups, self.groups = sorted(self.groups, key=lambda group: group.order), []
+        for group in groups:
+            needed = self.needed_by(group)
+            last = max((place for place, earlier in enumerate(self.groups) if earlier in needed), default=0)
+            if not any(self.try_merging(group, earlier) for earlier in self.groups[last:]):
+                self.groups.append(group)
+
+    def try_merging(self, group: Group, earlier: Group) -> bool:
+        widths = {name: width for name, width in group.widths.items() if name in earlier.widths}
+        if not widths:
+            return False
+        nodes = [*earlier.inlined, *group.inlined]
+        shapes = {tuple(map(text, part.nodes[-1].output.shape)) for part in (group, earlier)}
+        if len(shapes) > 1 or any(node.output.reduced is not None for node in nodes):
+            return False
+        reads = [(n, place) for n in group.inlined for place, p in _producers(n) if self.group[p] is earlier]
+        hazards = [(first, n) for n in nodes for first in self.waits_for(n) if self.group[first] in (group, earlier)]
+        if not all(_computable_in_place(*read) for read in reads):
+            return False
+        if not all(self.may_share(*hazard, nodes) for hazard in hazards):
+            return False
+        earlier.inlined, earlier.widths = nodes, widths
+        self.group.update(dict.fromkeys(nodes, earlier))
+        return True
 
     def is_needed_outside(self, node: Node, group: Group) -> bool:
         return node.output in self.results or any(self.group[reader] is not group for reader, _ in self.readers[node])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,8 +12,8 @@ from treadle.graph.nodes import Graph, Node, Resident, Source
 from treadle.graph.operations import Core, Hook, Reduce, Store
 from treadle.graph.sizes import Extent, Size, same, simplify
 from treadle.graph.tensor import Tensor
-from treadle.graph.terms import Apply, Axes, Dimension, Operand, Result, Scalar, Spread, Strided, Term
-from treadle.graph.views import merged_axes, split_point
+from treadle.graph.terms import Apply, Axes, Counting, Dimension, Operand, Result, Scalar, Spread, Strided, Term
+from treadle.graph.views import Shape, merged_axes, split_point
 from treadle.lang import DType, Target
 from treadle.runtime import Buffer, Device, Schedule
 
@@ -48,13 +48,16 @@ class Launch:
     arguments: dict[str, Argument]
     #: The motifs that it computes, for people to read.
     label: str
+    groups: tuple[Group, ...]
 
 
 class Lowering:
     """A plan in the making."""
 
-    def __init__(self, graph: Graph, groups: list[Group]) -> None:
+    def __init__(self, graph: Graph, groups: list[Group], free: Iterable[Source] = ()) -> None:
         self.graph, self.groups = graph, groups
+        #: New results whose axes may lie in any order, and the strides of those that are not in the usual one.
+        self.free, self.strides = set(free), dict[Source, Shape]()
         self.target: Target = graph.target
         self.launches: list[Launch] = []
         #: What each group's route table decided.
@@ -62,6 +65,10 @@ class Lowering:
 
     def scratch(self, dtype: DType, *shape: Size) -> Tensor:
         return Tensor.of(Source(shape, dtype))
+
+    def result(self, source: Source) -> Tensor:
+        """Where a node's result is written."""
+        return Tensor(source, source.shape, self.strides[source]) if source in self.strides else Tensor.of(source)
 
     def arguments(self, group: Group) -> Arguments:
         return Arguments(self, group)
@@ -73,6 +80,8 @@ class Arguments:
     def __init__(self, plan: Lowering, group: Group) -> None:
         self.plan, self.group = plan, group
         self.values: dict[str, Argument] = {"fault": (Fault, 0)}
+        #: The order in which the kernel takes every operand's axes, if that is not their own.
+        self.order: Sequence[int] = ()
         self._inside = set(group.nodes)
         self._terms: dict[Hashable, Term] = {}
         self._used: dict[Node, None] = {}
@@ -80,7 +89,7 @@ class Arguments:
     def launch(self, schedule: Schedule, blocks: Size, core: str = "") -> None:
         names = [node.operation.name for node in sorted(self._used, key=lambda node: node.index)]
         label = " + ".join(dict.fromkeys([*filter(None, [core]), *names]))
-        self.plan.launches.append(Launch(schedule, blocks, self.values, label))
+        self.plan.launches.append(Launch(schedule, blocks, self.values, label, (self.group,)))
 
     def _name(self, value: Argument) -> str:
         name = f"p{len(self.values)}"
@@ -104,14 +113,17 @@ class Arguments:
 
     def operand(self, tensor: Tensor, width: Size) -> Operand:
         """A tensor in memory, as rows of `width`."""
-        split = split_point(tensor.shape, width)
-        assert split is not None, (tensor, width)
-        rows, columns = (
-            merged_axes(tensor.shape[part], tensor.strides[part]) for part in (slice(split), slice(split, None))
-        )
-        grain = 64 if len(columns) < 2 else _power_dividing(columns[-1][0], 16)
-        alignment = self._alignment(tensor, [stride for _, stride in rows + columns[:-1]])
-        return Operand(self.address(tensor), tensor.dtype, self._axes(rows), self._axes(columns), alignment, grain)
+        tensor = self.in_order(tensor)
+        rows, columns = _rows_and_columns(tensor, width)
+        name, alignment = self.address(tensor), self._alignment(tensor, [stride for _, stride in rows + columns[:-1]])
+        return Operand(self._axes(rows), self._axes(columns), _grain(columns), name, tensor.dtype, alignment)
+
+    def in_order(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose(*self.order) if self.order else tensor
+
+    def _counting(self, tensor: Tensor, width: Size) -> Counting:
+        rows, columns = _rows_and_columns(self.in_order(tensor), width)
+        return Counting(self._axes(rows), self._axes(columns), _grain(columns), self.size(tensor.offset))
 
     def strided(self, tensor: Tensor) -> Strided:
         strides = [0 if same(extent, 1) else stride for extent, stride in zip(tensor.shape, tensor.strides)]
@@ -136,7 +148,7 @@ class Arguments:
         key, node = (tensor.key, tensor.source.node in self._inside or repr(width)), tensor.source.node
         if key not in self._terms:
             if node is None or node not in self._inside:
-                self._terms[key] = self.operand(tensor, width)
+                self._terms[key] = (self._counting if tensor.source.counts else self.operand)(tensor, width)
             elif tensor.covers():
                 self._terms[key] = self.node_term(node, width)
             else:
@@ -153,7 +165,7 @@ class Arguments:
                 width = operation.row_width(node) if isinstance(operation, Reduce) else 1 if is_per_row(node) else width
                 inputs = [self.term(tensor, operation.input_width(i, width)) for i, tensor in enumerate(node.inputs)]
                 inputs += [Scalar(self.variable(size)) for name, size in node.extras.items() if name != "kept"]
-                self._terms[node] = Apply(operation, tuple(inputs), node.output.dtype)
+                self._terms[node] = Apply(operation.in_rows_of(width, node), tuple(inputs), node.output.dtype)
                 self._used[node] = None
         return self._terms[node]
 
@@ -163,9 +175,19 @@ class Arguments:
         for node in self.group.leaves_memory(nodes):
             term = self.node_term(node, width)
             if not node.operation.writes:
-                term = Apply(Store(), (self.operand(Tensor.of(node.output), width), term), node.output.dtype)
+                term = Apply(Store(), (self.operand(self.plan.result(node.output), width), term), node.output.dtype)
             sinks.append(term)
         return tuple(sinks)
+
+
+def _rows_and_columns(tensor: Tensor, width: Size) -> list[list[tuple[Extent, Extent]]]:
+    split = split_point(tensor.shape, width)
+    assert split is not None, (tensor, width)
+    return [merged_axes(tensor.shape[part], tensor.strides[part]) for part in (slice(split), slice(split, None))]
+
+
+def _grain(columns: list[tuple[Extent, Extent]]) -> int:
+    return 64 if len(columns) < 2 else _power_dividing(columns[-1][0], 16)
 
 
 def _power_dividing(size: Extent, largest: int) -> int:

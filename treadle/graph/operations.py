@@ -21,6 +21,8 @@ class Operation:
 
     #: Input 0 is changed in place.
     writes = False
+    #: Leading axes that a row may not span.
+    outer_axes = 0
 
     @property
     def name(self) -> str:
@@ -40,6 +42,10 @@ class Hook(Operation):
     grain = 64
     #: It reads its input only at the column that it computes.
     local = True
+
+    def in_rows_of(self, width: Size, node: Node) -> Hook:
+        """The hook as it runs in rows of this width."""
+        return self
 
     def input_width(self, place: int, width: Size) -> Size:
         """The width of an input's rows, given that of its own."""
