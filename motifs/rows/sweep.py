@@ -69,7 +69,7 @@ class Sweep:
         for offset in range(0, self.run, lanes):
             place = column + offset
             exists = whole or place < self.width
-            clamped = place if isinstance(exists, bool) else smaller(place, self.width - lanes)
+            clamped = place if exists is True else smaller(as_value(place), self.width - lanes)
             pieces.append((self.start.moved(column=clamped, lanes=lanes), exists))
         return Run(column, pieces)
 
