@@ -60,13 +60,14 @@ class FindCutoff:
     def body(self) -> None:
         await_predecessor()
         row, bins, found = Cursor(block_index(), 0, 1), shared(i64, _BINS + self.threads), shared(i64, 2)
-        sweep, cutoff = Sweep(row, [self.logits], self.columns, self.threads, 8), variable(zeros(u32))
-        k, p = row[self.top_k].to(i64), row[self.top_p]
+        k, p, cutoff = row[self.top_k].to(i64), row[self.top_p], variable(zeros(u32))
         with when((k > 0) & (k < self.columns)):
+            sweep = self.sweep()
             cutoff.set(
                 self.search(sweep, bins, found, zeros(u32), lambda logits: zeros(i64, logits.lanes) + 1, lambda _: k)
             )
         with when(p < 1):
+            sweep = self.sweep()
             top, coldness = (
                 sweep.reduce(lambda at: at[self.logits], larger, -math.inf),
                 1 / larger(row[self.temperature], 1e-30),
@@ -84,6 +85,10 @@ class FindCutoff:
         with when(thread_index() == 0):
             value = select(cutoff == 0, -math.inf, (bits ^ (bits >> 31 & 0x7FFFFFFF)).view(f32))
             Cursor(block_index(), 0, 1, lambda *_: value).run(self.sinks)
+
+    def sweep(self) -> Sweep:
+        """Each branch needs its own, because a sweep keeps the values that it has loaded."""
+        return Sweep(Cursor(block_index(), 0, 1), [self.logits], self.columns, self.threads, 8)
 
     def search(
         self,
