@@ -30,7 +30,7 @@ class Partner(Hook):
 
     @property
     def grain(self) -> int:  # type: ignore[override]
-        return math.gcd(self.head, self.dims if self.adjacent else self.dims // 2)
+        return math.gcd(self.head, self.dims if self.adjacent else self.dims // 2, Hook.grain)
 
     def column(self, column: Any) -> Any:
         place = column % self.head
