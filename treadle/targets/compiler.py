@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -13,7 +14,10 @@ from treadle.targets import store
 from treadle.targets.lowering import launch_parameters, lower
 
 #: Changes whenever the same module would compile differently.
-_PIPELINE = f"1 llvmlite {llvmlite.__version__}"
+_PIPELINE = f"2 llvmlite {llvmlite.__version__}"
+#: A stack that is not empty, in an AMD kernel's metadata: as text, or as MessagePack.
+_AMD_SPILL = re.compile(rb"\.private_segment_fixed_size(?!: 0\n|\x00)")
+_FEWEST_REGISTERS = '"amdgpu-sched-strategy"="iterative-minreg"'
 
 
 @dataclass(frozen=True)
@@ -41,18 +45,23 @@ class Module:
         return store.fetch(self.key) or store.keep(self.key, self._compile())
 
     def assembly(self) -> str:
-        machine, module = self._optimised()
-        return str(machine.emit_assembly(module))
+        return self._emit(as_text=True).decode()
 
     def _compile(self) -> bytes:
-        if self.machine[0].startswith("nvptx"):
-            return self.assembly().encode()
-        machine, module = self._optimised()
-        return bytes(machine.emit_object(module))
+        return self._emit(as_text=self.machine[0].startswith("nvptx"))
 
-    def _optimised(self) -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
+    def _emit(self, as_text: bool) -> bytes:
+        """An AMD kernel that spills is compiled again, with the scheduler that saves registers before time."""
+        for attributes in ("", _FEWEST_REGISTERS):
+            machine, module = self._optimised(attributes)
+            code = machine.emit_assembly(module).encode() if as_text else bytes(machine.emit_object(module))
+            if not _AMD_SPILL.search(code):
+                break
+        return bytes(code)
+
+    def _optimised(self, attributes: str = "") -> tuple[llvm.TargetMachine, llvm.ModuleRef]:
         machine = target_machine(*self.machine)
-        module = llvm.parse_assembly(self.text)
+        module = llvm.parse_assembly(self.text.replace(") nounwind ", f") nounwind {attributes} ", 1))
         module.data_layout = str(machine.target_data)
         module.verify()
         options = llvm.create_pipeline_tuning_options(speed_level=2)
