@@ -57,6 +57,19 @@ class Tile:
         places = (layout(lane_index(), slot)[:: -1 if turned else 1] for slot in range(0, slots, lanes))
         return join(self.at(r, c + column % PANEL, row, column // PANEL).load(lanes) for r, c in places)
 
+    def column_fragment(self, layout: Fragment, slots: int, row: int, column: int) -> Value:
+        """The same for an operand of 16 columns, of which each lane has one.
+
+        Where the swizzle is the same in all lanes, most of it is a constant offset, and two addresses serve every read.
+        """
+        if np.any(fragment_places(layout, target().wave, slots)[0][:, 0] % 8):
+            return self.fragment(layout, slots, row, column)
+        own_row, own_column = layout(lane_index(), 0)
+        starts = [self.memory + (own_row * PANEL + (own_column ^ flip)) for flip in (0, 8)]
+        first = column // PANEL * self.rows + row
+        rows = (layout(0, slot)[0] for slot in range(slots))
+        return join(starts[r % 2][(first + r) * PANEL + (column % PANEL ^ r % 8 // 2 * 16)] for r in rows)
+
     def from_row(self, row: Index) -> Tile:
         return Tile(self.memory + row * PANEL, self.rows)
 
@@ -135,9 +148,7 @@ class WaveProducts:
                     piece = values.at(lane_index() % 16, lane_index() // 16 * 8 + d % PANEL, key, d // PANEL)
                     operands = run(target().records["load_matrices"](True), piece.address).view(self.dtype).split(4)
                 else:
-                    operands = [
-                        values.fragment(matrix.b, matrix.slots("b"), key, d + i) for i in range(0, 16, matrix.columns)
-                    ]
+                    operands = [values.column_fragment(matrix.b, matrix.slots("b"), key, d)]
                 for place, operand in enumerate(operands, d // matrix.columns):
                     totals[place] = run(matrix.instruction, totals[place], own, operand)
         return join(totals)
