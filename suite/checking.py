@@ -1,5 +1,6 @@
-"""`treadle build --check`: every kernel of a build, judged and timed in the smallest call that launches it."""
+"""`treadle build --check`: every kernel of a build, judged and timed in a small call that launches it."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from treadle.runtime import Array, Device
 from treadle.suite.inputs import random_inputs
 from treadle.suite.judge import WrongResult, judge
 
-_SEED, _TIMING_SECONDS = 0, 0.02
+_SEED, _TIMING_SECONDS, _MOST_ELEMENTS = 0, 0.02, 1 << 28
 
 
 def check_build(built: Built, device: Device, report: Callable[[str], None]) -> int:
@@ -24,6 +25,9 @@ def check_build(built: Built, device: Device, report: Callable[[str], None]) -> 
         if keys <= seen or not all(call.sizes.values()):
             continue
         seen |= keys
+        if max(math.prod(call.shape(argument)) for argument in call.arguments.values()) > _MOST_ELEMENTS:
+            report(f"{call!s:<72}not run: only calls too large for the reference launch its kernels")
+            continue
         try:
             verdict = judge(call, device, _SEED)
         except WrongResult as wrong:

@@ -20,7 +20,7 @@ _POOL = 1 << 18
 
 def random_inputs(call: Call, seed: int) -> dict[str, Any]:
     random = np.random.default_rng(seed)
-    inputs = {}
+    inputs: dict[str, Any] = {}
     for place, (name, argument) in enumerate(call.arguments.items()):
         if argument.kind == "weight" and (format := call.format_of(argument)):
             inputs[name] = _weight(format, call.shape(argument), seed, place)

@@ -11,7 +11,7 @@ from treadle.manifest import Call
 from treadle.runtime import Device
 from treadle.suite.guarded import Guarded
 from treadle.suite.inputs import random_inputs
-from treadle.suite.reference import SPREAD, Estimate, Expected, flatten, interpret, q8_as_floats
+from treadle.suite.reference import SPREAD, Estimate, Expected, flatten, from_function, interpret, q8_as_floats
 
 
 class WrongResult(TreadleError):
@@ -62,7 +62,8 @@ def judge(call: Call, device: Device, seed: int, layout: str = "dense") -> Verdi
     inputs = random_inputs(call, seed)
     keywords = call.keywords(lambda name, _: inputs[name])
     q8 = [name for name, a in call.arguments.items() if a.kind == "cache" and inputs[name].dtype == np.uint8]
-    expected = interpret(call.entry.op, keywords, q8)
+    op, reference = call.entry.op, call.entry.reference
+    expected = from_function(reference, op, keywords) if reference else interpret(op, keywords, q8)
     first, second = (_run(call, keywords, expected, device, layout, q8) for _ in range(2))
     if len(first) != sum(isinstance(value, np.ndarray) for value in inputs.values()) + len(expected.results):
         raise WrongResult(f"the op did not return {len(expected.results)} new arrays")
@@ -89,11 +90,11 @@ def _run(
         for name, value in keywords.items()
         if isinstance(value, np.ndarray)
     }
-    options: dict[str, Any] = {"device": device}
+    options: dict[str, Any] = {**keywords, **arrays, "device": device}
     if layout != "dense" and expected.takes_out:
         out = [Guarded(device, "out", result.value.shape, dtype, layout) for result, dtype in expected.results]
         options["out"] = out if expected.returns_several else out[0]
-    returned = flatten(call.entry.op(**keywords | arrays | options))
+    returned = flatten(call.entry.op(**options))
     device.synchronize()
     results = [array for array in returned if array is not None and array not in arrays.values()]
     contents = {}

@@ -57,8 +57,13 @@ def _partner(operation: Partner, node: Node, x: Estimate) -> Estimate:
     return x.moved(lambda values: values[..., order])
 
 
+def _leading(places: Estimate, axes: int) -> np.ndarray:
+    """Indices come broadcast along the rows that they name."""
+    return places.value.max(tuple(range(axes, places.value.ndim)), initial=-1)
+
+
 def _gather(operation: Gather, node: Node, table: Estimate, places: Estimate) -> Estimate:
-    indices = places.value[(..., *[0] * (places.value.ndim - operation.leading))]
+    indices = _leading(places, operation.leading)
     return table.moved(lambda values: values[indices])
 
 
@@ -72,7 +77,7 @@ def _store(operation: Store, node: Node, destination: Estimate, source: Estimate
 
 
 def _publish(operation: Publish, node: Node, cache: Estimate, rows: Estimate, places: Estimate) -> Estimate:
-    indices = places.value[(slice(None), *[0] * (places.value.ndim - 1))]
+    indices = _leading(places, 1)
     if isinstance(operation, PublishQ8):
         rows = rows.as_bytes(32).moved(spread_q8)
     elif node.inputs[0].dtype is not node.inputs[1].dtype:

@@ -1,6 +1,6 @@
 """Running an op's unfused graph, node by node, in NumPy."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +11,10 @@ from treadle.errors import InputError
 from treadle.graph import Compiled, Node, Resident, Tensor, example
 from treadle.graph.nodes import Source
 from treadle.lang import DType
+from treadle.motifs.formats import Weight
 from treadle.runtime.arrays import host_view
-from treadle.suite.reference.cores import CORES
-from treadle.suite.reference.estimate import Estimate, q8_as_floats, widened
+from treadle.suite.reference.cores import CORES, decoded
+from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, q8_as_floats, widened
 from treadle.suite.reference.hooks import HOOKS, through
 from treadle.targets import find_target
 
@@ -39,6 +40,7 @@ class _Memory:
         source = tensor.source
         if source not in self.flat:
             given = self.arguments[source.argument] if source.argument is not None else source.constant
+            given = np.arange(example(source.shape[0])) if source.counts else given
             self.flat[source] = Estimate.exact(widened(host_view(source.captured) if given is None else given).ravel())
         shape, start = [example(extent) for extent in tensor.shape], example(tensor.offset)
         return self.flat[source].moved(
@@ -80,6 +82,21 @@ def interpret(op: Compiled, keywords: Mapping[str, Any], q8_caches: Collection[s
         bool(new) and len(new) == len(tensors),
         isinstance(returned, tuple | list),
     )
+
+
+def from_function(reference: Callable[..., Any], op: Compiled, keywords: Mapping[str, Any]) -> Expected:
+    """For an op with a reference of its own. Its f32 arithmetic may cost a few units in the last place."""
+    returned = op.graph(target=find_target("sm_80"), **keywords)[1]
+    given = {name: _as_floats(value) for name, value in keywords.items() if name not in ("route", "precision")}
+    results = []
+    for values, tensor in zip(map(widened, flatten(reference(**given))), flatten(returned), strict=True):
+        noise = 8 * F32_ROUNDING * abs(values) * tensor.dtype.is_float
+        results.append((Estimate(values, noise).rounded(tensor.dtype), tensor.dtype))
+    return Expected(results, {}, True, isinstance(returned, tuple | list))
+
+
+def _as_floats(value: Any) -> Any:
+    return widened(value) if isinstance(value, np.ndarray) else decoded(value) if isinstance(value, Weight) else value
 
 
 def flatten(returned: Any) -> list[Any]:

@@ -59,7 +59,7 @@ def build(
         print(f"wrote {len(bundling.missing)} new files to {out}")
     for built in builds:
         kernels = len({module.key for module in built.modules.values()})
-        print(f"{built.target.name}: {kernels} kernels for {len(entries)} ops{', all checked' * check}")
+        print(f"{built.target.name}: {kernels} kernels for {len(entries)} ops{', 0 failed' * check}")
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def show(
     print(f"{call} on {chip.name}: {len(launches)} launch{'es' * (len(launches) != 1)}")
     for launch in launches:
         module = Module.of(kernel := trace_schedule(launch.schedule, chip), chip)
-        print(f"\n{module.name} ({launch.label})")
+        print(f"\n{module.name}: {launch.label}".removesuffix(": "))
         if ir or asm:
             print(kernel if ir else listing_of(module).binary().decode())
         block = f"{module.threads} threads, " * chip.is_gpu

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from treadle.errors import DeviceError
+from treadle.errors import DeviceError, InputError
 from treadle.graph import Plan
 from treadle.lang import Target
 from treadle.manifest.calls import Call
@@ -16,13 +16,14 @@ from treadle.manifest.schema import TOKENS, Build
 from treadle.runtime import Device, Schedule, open_device, pool, trace_schedule
 from treadle.targets import Module, find_target
 
-#: Plans change at powers of two, and the last serves everything beyond.
-_EVERY_CLASS = sorted({0} | {(1 << bits) + more for bits in range(18) for more in (0, 1)})
+#: Plans change at powers of two. Beyond `_ORDINARY`, a size may be more than an op accepts.
+_EVERY_CLASS = sorted({0} | {(1 << bits) + more for bits in range(30) for more in (0, 1)})
+_ORDINARY = 4096
 
 
 @dataclass
 class Built:
-    """One target's plans, each with the smallest call that it serves, and its kernels."""
+    """One target's plans, each with a small call that it serves, and its kernels."""
 
     target: Target
     plans: dict[Plan, Call] = field(default_factory=dict)
@@ -61,15 +62,26 @@ def plan_all(entries: Sequence[Entry], target: Target) -> Built:
     for entry in entries:
         for build in entry.table.build or [Build(entry.shapes[0], formats=entry.formats[:1] or None)]:
             for call in _calls(entry, build):
-                built.plans.setdefault(call.plan(target), call)
+                try:
+                    built.plans.setdefault(call.plan(target), call)
+                except InputError:
+                    if all(call.sizes.get(name, 0) <= _ORDINARY for name in build.any):
+                        raise
     return built
+
+
+def _awkwardness(sizes: dict[str, int]) -> float:
+    """A plan's example has few tokens, so that it is quick to check, and enough of anything else to be a test."""
+    if not all(sizes.values()):
+        return math.inf
+    return math.prod(size if name == TOKENS else max(size / 300, 300 / size) for name, size in sizes.items())
 
 
 def _calls(entry: Entry, build: Build) -> Iterator[Call]:
     free = [name for name in build.any if name in entry.dimensions and name not in build.sizes]
-    classes = sorted(product(_EVERY_CLASS, repeat=len(free)), key=lambda sizes: math.prod(sizes) or math.inf)
-    formats = [entry.format(name) for name in build.formats or entry.formats]
+    classes = sorted((dict(zip(free, sizes)) for sizes in product(_EVERY_CLASS, repeat=len(free))), key=_awkwardness)
+    formats: list[str | None] = [entry.format(name) for name in build.formats or entry.formats]
     for format, dtype, variant in product(formats or [None], build.dtypes or entry.dtypes[:1], build.variants):
         for sizes in classes:
-            call = Call(entry, {TOKENS: 1, **build.sizes, **dict(zip(free, sizes))}, format, dtype.lower(), variant)
+            call = Call(entry, {TOKENS: 1, **build.sizes, **sizes}, format, dtype.lower(), variant)
             yield call if entry.table.build else call.in_whole_blocks()

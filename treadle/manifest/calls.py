@@ -88,6 +88,6 @@ def canonical(keywords: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[
 
     def is_default(name: str, value: Any) -> bool:
         default = defaults.get(name)
-        return type(value) is type(default) and value == default
+        return (type(value) is type(default) and value == default) or (name == "precision" and value is None)
 
     return {name: keywords[name] for name in sorted(keywords) if not is_default(name, keywords[name])}

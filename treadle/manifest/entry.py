@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from treadle.errors import InputError, unknown
 from treadle.lang.types import DTYPES
 from treadle.manifest.schema import ARRAY, KINDS, PLAIN, TOKENS, Argument, Extent, OpTable, Option
-from treadle.manifest.sources import load_op, weight_formats
+from treadle.manifest.sources import load_op, load_reference, weight_formats
 
 CACHE_FORMATS = ("f16", "f32", "bf16", "q8_0")
 _ROUTES = ["vector", "skinny", "tiled"]
@@ -31,7 +32,7 @@ def one_of(kind: str, name: str, known: Iterable[str]) -> str:
 
 class Entry:
     def __init__(self, name: str, table: OpTable, folder: Path) -> None:
-        self.name, self.table, self.arguments = name, table, table.arguments
+        self.name, self.table, self.arguments, self._folder = name, table, table.arguments, folder
         self.op = load_op(table.source, name, folder)
         self.signature = inspect.signature(self.op.function)
         parameters = self.signature.parameters.values()
@@ -48,6 +49,11 @@ class Entry:
         defaults = [{name: size for name, size in shape.items() if name in self.dimensions} for shape in _SHAPES]
         self.shapes = defaults if table.shapes is None else table.shapes
         self._check()
+
+    @property
+    def reference(self) -> Callable[..., Any] | None:
+        """It is imported only when something is judged."""
+        return load_reference(self.table.reference, self._folder) if self.table.reference else None
 
     @property
     def known_formats(self) -> list[str]:
@@ -86,6 +92,8 @@ class Entry:
         for build in self.table.build:
             self._check_sizes("build", build.sizes, build.any)
             self.check_dimensions(name for name in build.any if name != TOKENS)
+            if len(build.any) > 2:
+                raise InputError("`any` may name two dimensions at most, since each multiplies the plans by 20")
             for name in build.variants:
                 self.variant(name)
             for name in build.dtypes or ():

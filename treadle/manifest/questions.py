@@ -65,8 +65,8 @@ def route(
 def route_of(call: Call, target: str) -> Route:
     """Of an op with several fused groups, the one with the most families to choose from."""
     plan = call.plan(target)
-    if not plan.routes:
-        reason = "it has just one schedule" if plan.launches else "its result is empty, so it launches nothing"
+    if not plan.routes or 0 in call.sizes.values():
+        reason = "a size is 0" if 0 in call.sizes.values() else "it has just one schedule"
         raise InputError(f"{call} has no route: {reason}")
     chosen: Route = max(plan.routes, key=lambda route: len(route.families))
     return chosen

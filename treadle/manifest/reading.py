@@ -79,7 +79,7 @@ def _inheritance(manifest: Manifest, like: object) -> dict[str, object]:
     if like is None:
         return {}
     table = manifest.entry(str(like)).table
-    return {key: getattr(table, key) for key in table.__struct_fields__ if key != "source"}
+    return {key: getattr(table, key) for key in table.__struct_fields__ if key not in ("source", "reference")}
 
 
 def _parse(path: Path) -> ManifestTable:

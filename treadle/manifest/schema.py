@@ -42,6 +42,7 @@ class OpTable(Struct, frozen=True):
     source: str
     arguments: dict[str, Argument]
     like: str | None = None
+    reference: str | None = None
     formats: list[str] | None = None
     dtypes: tuple[str, ...] = ("f32", "f16", "bf16")
     routes: list[str] | None = None

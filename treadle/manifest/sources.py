@@ -59,6 +59,13 @@ def _run(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def load_reference(source: str, folder: Path) -> Any:
+    found = getattr(load_module(source, folder), source[len(module_of(source)) + 1 :], None)
+    if not callable(found):
+        raise InputError(f"the reference {source!r} is not a function. Write it as file.py:name or module:name.")
+    return found
+
+
 def load_op(source: str, default_name: str, folder: Path) -> Compiled:
     module, name = load_module(source, folder), source[len(module_of(source)) + 1 :] or default_name
     found = getattr(module, name, None)

@@ -1,0 +1,96 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from treadle.cli import main
+
+
+@pytest.fixture
+def treadle(capsys):
+    def run(line):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_starting_imports_nothing_heavy():
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from treadle.cli import main; main()"
+    words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert {"build", "suite"} <= set(words) and not {"numpy", "llvmlite", "pytest", "networkx"} & set(words)
+
+
+def test_route_as_json(treadle):
+    status, output, _ = treadle("route matmul --m 4 --n 4096 --k 4096 --weight Q4_K --target sm_90 --json")
+    route = json.loads(output)
+    assert (status, route["family"]) == (0, "skinny") and route["kernels"]
+    assert {lost["family"] for lost in route["rejected"] if lost["reason"]} >= {"vector", "tiled"}
+
+
+def test_route_takes_other_dimensions(treadle):
+    assert "S<=2048" in treadle("route attention --size s=2000 --variant causal")[1]
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction", "resources"),
+    [
+        ("x86-avx512", "vpdpbusd", r"[1-9]\d* vector registers, \d+ spills"),
+        ("arm-neon", "dot", r"[1-9]\d* vector registers, \d+ spills"),
+        ("gfx942", "v_mfma", r"[1-9]\d* vector and \d+ scalar registers, \d+ spills"),
+        (
+            "sm_80",
+            "mma.sync",
+            r"[1-9]\d* registers, \d+ bytes of spills" if shutil.which("ptxas") else "not on the PATH",
+        ),
+    ],
+)
+def test_show_assembly(treadle, target, instruction, resources):
+    status, output, _ = treadle(f"show matmul --m 4 --weight q4_0 --target {target} --asm")
+    assert status == 0 and instruction in output and re.search(resources, output)
+
+
+def test_show_ir(treadle):
+    assert "kernel reduce(" in treadle("show rms_norm --k 64 --ir")[1]
+
+
+def test_devices_accounts_for_every_kind(treadle):
+    assert re.fullmatch(r"cpu .*threads.*\n(cuda.*\n)+(hip.*\n)+sim:TARGET .*sm_90.*\n", treadle("devices")[1])
+
+
+def test_check_prints_error_and_speed(treadle):
+    status, output, _ = treadle("build --filter ^rope$ --target host --check")
+    assert status == 0 and re.search(r"rope-f32-m1\S+ +\d\.\de-0[78] +1\.0e-05 +[\d.]+ us", output)
+
+
+def test_a_failed_check_writes_no_bundle(treadle, monkeypatch, tmp_path):
+    from treadle.motifs.rope import Partner
+    from treadle.suite.reference import hooks
+
+    monkeypatch.setitem(hooks.HOOKS, Partner, lambda operation, node, x: x)
+    status, output, _ = treadle(f"build --filter ^rope$ --target host --check --out {tmp_path}/out")
+    assert status == 1 and "FAILED" in output and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("rout", 2, "No such command"),
+        ("route matmul --m many", 2, "--m"),
+        ("route matmul --size k", 2, "as in --size s=4096"),
+        ("route matmul --route fast", 2, "unknown route 'fast'"),
+        ("show matmul --ir --asm", 2, "choose one"),
+        ("build --target sm_9", 2, "unknown target"),
+        ("build --filter nothing", 2, "matches none"),
+        ("build --filter (", 2, "not a regular expression"),
+        ("build missing.toml", 2, "cannot read the manifest"),
+        ("build --target sm_87 --check", 1, "needs the hardware"),
+    ],
+)
+def test_an_expected_error_is_two_lines_at_most(treadle, line, status, message):
+    actual, output, error = treadle(line)
+    assert (actual, output) == (status, "") and message in error and len(error.splitlines()) <= 2

@@ -1,0 +1,150 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle import InputError, ops
+from treadle.cli import main
+from treadle.manifest import Call, read_manifest
+from treadle.manifest.building import plan_all
+from treadle.targets import find_target
+
+USE_WITHOUT_COMPILER = """
+import sys
+import numpy as np
+import treadle
+from treadle.graph.nodes import Graph
+from treadle.lang.tracing import Trace
+from treadle.targets import Module
+
+Graph.__init__ = Trace.__init__ = Module._compile = None
+library, random = treadle.load_library(sys.argv[1]), np.random.default_rng(0)
+weight, gain = treadle.quantize(random.normal(size=(48, 64)) / 8, "q4_0"), random.uniform(0.5, 1.5, 64).astype("f")
+for tokens in (0, 1, 2, 7, 33, 300, 5000):
+    x = random.normal(size=(tokens, 64)).astype("f")
+    expected = 2 * np.tanh((x / np.sqrt((x * x).mean(1, keepdims=True)) * gain) @ weight.dequantize().T / 2)
+    for actual in (library.capped_logits(x, gain, weight), library.capped_logits(x, weight=weight, gain=gain, cap=2.0)):
+        assert actual.shape == expected.shape and np.linalg.norm(actual - expected) <= 1e-2 * np.linalg.norm(expected)
+"""
+
+
+def build(*arguments):
+    with pytest.raises(SystemExit) as ended:
+        main(["build", *map(str, arguments)])
+    return ended.value.code
+
+
+def contents(folder):
+    return {path.name: (path.read_bytes(), path.stat().st_ino) for path in folder.iterdir()}
+
+
+@pytest.fixture
+def bundle(manifest):
+    assert build(manifest, "--target", "host", "--out", manifest.parent / "out") == 0
+    return manifest.parent / "out"
+
+
+def test_another_process_traces_and_compiles_nothing(bundle, tmp_path):
+    (bundle.parent / "mes opérations.py").unlink()
+    environment = os.environ | {"TREADLE_CACHE": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", USE_WITHOUT_COMPILER, bundle], env=environment, check=True)
+    assert not (tmp_path / "cache").exists()
+
+
+def test_constants_checks_writes_and_pairs_of_results_survive(tmp_path):
+    assert build("--filter", "^(rope_set_rows|add_rms_norm)$", "--target", "host", "--out", tmp_path) == 0
+    library, random = treadle.load_library(tmp_path), np.random.default_rng(0)
+    x, positions = random.normal(size=(20, 8, 128)).astype("f"), np.arange(20, dtype=np.int32)
+    caches = np.zeros((2, 50, 8, 128), np.float16)
+    library.rope_set_rows(caches[0], x, positions, positions + 30)
+    ops.rope_set_rows(caches[1], x, positions, positions + 30)
+    assert caches[0].any() and np.array_equal(*caches)
+    with pytest.raises(InputError, match="holds 50"):
+        library.rope_set_rows(caches[0], x, positions, positions + 31)
+    rows = x.reshape(5, 4096)
+    assert np.array_equal(library.add_rms_norm(rows, 2 * rows), ops.add_rms_norm(rows, 2 * rows))
+
+
+@pytest.mark.parametrize("target", ["x86-avx2", "sm_90"])
+def test_the_shipped_plans_serve_any_token_count(target):
+    for entry in read_manifest().entries.values():
+        plans, table = plan_all([entry], find_target(target)).plans, entry.table.build[0]
+        first = next(iter(plans.values()))
+        for tokens in (0, 1, 6, 7, 12, 100, 4096, 5000, 1_000_003):
+            sizes = {**first.sizes, **dict.fromkeys(table.any, 1000), "m": tokens}
+            call = Call(entry, sizes, first.format, first.dtype)
+            assert call.plan(target) in plans
+
+
+def test_a_call_that_was_not_built_is_refused(bundle):
+    weight, x = treadle.quantize(np.ones((48, 32)), "q4_0"), np.ones((1, 32), "f")
+    with pytest.raises(InputError, match=r"not built for .*x=f32\[1, 32\].*\n.*capped_logits-q4_0-f32-k64-n48"):
+        treadle.load_library(bundle).capped_logits(x, x[0], weight)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("sm_87", "mma.sync"), ("gfx90a", "v_mfma")])
+def test_another_chips_bundle_builds_here_and_is_refused(manifest, tmp_path, target, instruction):
+    assert build(manifest, "--target", target, "--out", tmp_path / "out") == 0
+    assert any(instruction in path.read_text() for path in (tmp_path / "out").glob("*.s"))
+    with pytest.raises(InputError, match=f"built for {target}, which this machine cannot run"):
+        treadle.load_library(tmp_path / "out")
+
+
+def test_another_version_and_damaged_code_are_refused(bundle):
+    next(bundle.glob("*.o")).write_bytes(b"short")
+    with pytest.raises(InputError, match="missing or damaged"):
+        treadle.load_library(bundle)
+    (bundle / "index.json").write_text('{"version": 2, "treadle": "9.0", "targets": 5}')
+    with pytest.raises(InputError, match="version 2 bundle"):
+        treadle.load_library(bundle)
+
+
+@pytest.mark.parametrize("expression", ["s0.real", "s0 ** 2", "abs(s0)", "'text'", "s0 +", "s99"])
+def test_only_sizes_are_evaluated(bundle, expression):
+    index = json.loads((bundle / "index.json").read_text())
+    index["targets"]["host"]["plans"][0]["guards"].append(expression)
+    (bundle / "index.json").write_text(json.dumps(index))
+    weight, x = treadle.quantize(np.ones((48, 64)), "q4_0"), np.ones((1, 64), "f")
+    with pytest.raises(InputError, match="is not a size"):
+        treadle.load_library(bundle).capped_logits(x, x[0], weight)
+
+
+def test_a_rebuild_redoes_only_what_changed(manifest, bundle):
+    (bundle / "notes.s").write_text("mine")
+    before = contents(bundle)
+    manifest.write_text(manifest.read_text("utf-8").replace('["Q4_0"] }', '["Q4_0"], variants = ["wide"] }'), "utf-8")
+    assert build(manifest, "--target", "host", "--out", bundle) == 0
+    after = contents(bundle)
+    kept = before.keys() & after.keys() - {"index.json"}
+    assert all(before[name] == after[name] for name in kept) and {"notes.s"} < kept
+    assert any("-pack-" in name for name in kept) and not any("-tiled-" in name for name in kept)
+    assert len(after) == len(before)
+
+
+def test_a_failed_build_leaves_the_old_bundle_whole(manifest, bundle, monkeypatch, capsys):
+    before, written, write = contents(bundle), [], Path.write_bytes
+
+    def fill_the_disk(path, content):
+        written.extend([path] * (path.parent == bundle))
+        if len(written) > 3:
+            raise OSError(28, "No space left on device")
+        return write(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    assert build(manifest, "--target", "portable", "--out", bundle) == 1
+    assert "No space left" in capsys.readouterr().err and contents(bundle) == before
+
+
+def test_out_is_never_an_input_or_someone_elses_folder(manifest, tmp_path):
+    (tmp_path / "link").symlink_to(manifest)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "index.json").write_text('{"version": 1}')
+    before = manifest.read_bytes()
+    for out in (manifest, tmp_path / "link", manifest.parent, tmp_path / "site"):
+        assert build(manifest, "--out", out) == 2
+    assert manifest.read_bytes() == before and (tmp_path / "site" / "index.json").read_text() == '{"version": 1}'
