@@ -38,7 +38,7 @@ from treadle.lang import (
     u8,
     when,
 )
-from treadle.motifs.attention.softmax import LOG2_E, Partial, Splits
+from treadle.motifs.attention.softmax import FLOOR, LOG2_E, Partial, Splits
 from treadle.motifs.formats.legacy import Q8_0
 from treadle.motifs.rows.publish import report_fault
 
@@ -170,7 +170,8 @@ class Work:
         mask = join(scene.mask.load(self.batch, query.head, query.token, key) for query, key in zip(queries, keys))
         if mask.dtype is boolean:
             return select(mask, logits, -math.inf)
-        return select(mask.to(f32) == -math.inf, -math.inf, logits + mask.to(f32) * LOG2_E)
+        mask = mask.to(f32)  # The lowest f32 is a common mask, and must stay finite in base 2.
+        return select(mask == -math.inf, -math.inf, logits + select(mask < FLOOR / 2, FLOOR / 2, mask) * LOG2_E)
 
     def bounded(self, logits: Value, queries: Sequence[Query], first: Value, offsets: Sequence[int]) -> Value:
         """Hides the keys that a query does not see."""
