@@ -19,7 +19,7 @@ def inverse_rms(total: Any, width: int, eps: float) -> Any:
 
 
 def scale_rows(factor: Any, x: Any, gain: Any = 1) -> Any:
-    return x * gain * factor
+    return x * factor * gain
 
 
 def normalise(x: Any, gain: Any, eps: float, dtype: DType | None = None) -> Tensor:
