@@ -6,6 +6,8 @@ import math
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from treadle.errors import InputError
 from treadle.graph import Tensor, as_tensor
 from treadle.graph.sizes import Symbolic
@@ -44,6 +46,13 @@ def number(value: Any, name: str, low: float = -math.inf) -> float:
 
 def count(value: Any, name: str, low: int = 1) -> Any:
     """A whole number that is at least `low`. It stays a run-time size if it is one."""
+    value = int(value) if isinstance(value, np.integer) else value
     if not isinstance(value, int | Symbolic) or isinstance(value, bool) or value < low:
         raise InputError(f"{name} must be a whole number of at least {low}, not {value!r}")
     return value
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | Symbolic):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

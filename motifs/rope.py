@@ -78,7 +78,7 @@ def rotary(x: Any, positions: Any, base: float, style: str, dims: Any, factors: 
         if given.shape != (dims // 2,):
             raise InputError(f"factors has shape {list(given.shape)}; it needs one for each of {dims // 2} pairs")
         if isinstance(given, np.ndarray):
-            turns /= given[pair]
+            turns /= np.array([number(factor, "each of factors", 1e-30) for factor in factors])[pair]
         else:
             divisors = [gather(given, constant(pair)).astype(f64)]
     phases = constant(np.array([[0.25], [0.0]]))  # The cosine, then the sine.

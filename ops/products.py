@@ -75,7 +75,7 @@ def matmul_selected(
 ) -> Tensor:
     """matmul(x, w, ...)[rows], computing only those rows. `residual` has a row for each row of x [M, K]."""
     x = float_tensor(x, "x", 2)
-    chosen = project(gather(x, rows), w)
+    chosen = project(gather(x, rows, "rows"), w)
     kept = (
         None
         if residual is None

@@ -31,7 +31,7 @@ from treadle.motifs.attention.routes import ATTENTION, MOST_SPLITS, AttentionPro
 from treadle.motifs.attention.scene import Scene
 from treadle.motifs.attention.softmax import Partials, Splits
 from treadle.motifs.attention.vector import VectorAttention
-from treadle.motifs.checks import count, float_tensor, number, shaped
+from treadle.motifs.checks import count, flag, float_tensor, number, shaped
 from treadle.motifs.rows.core import launch_map
 from treadle.motifs.rows.publish import index_tensor, q8_width
 from treadle.runtime import Schedule
@@ -195,7 +195,7 @@ def attend(
         tuple(tensors),
         max(size, 1) ** -0.5 if scale is None else number(scale, "scale"),
         None if softcap is None else number(softcap, "softcap", 0) or None,
-        bool(causal),
+        flag(causal, "causal"),
         splits and int(splits),
     )
     return apply(operation, [q, k, v, *tensors.values()], given.shape, f32, **sizes).astype(given.dtype)

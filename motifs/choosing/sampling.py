@@ -63,7 +63,10 @@ def _for_each_row(value: Any, name: str, logits: Tensor, dtype: DType, high: flo
             raise InputError(f"{name} may be at most {high}, not {value}")
         value = constant(np.array([given], dtype.numpy))
     tensor = float_tensor(value, name) if dtype.is_float else index_tensor(value, name)
-    return tensor[..., None].broadcast_to((*logits.shape[:-1], 1)) if logits.ndim > 1 else tensor.reshape(1)
+    try:
+        return tensor[..., None].broadcast_to((*logits.shape[:-1], 1)) if logits.ndim > 1 else tensor.reshape(1)
+    except InputError:
+        raise InputError(f"{name} is {tensor}; it needs one number, or one for each row of logits {logits}") from None
 
 
 def draw(logits: Any, seed: Any, temperature: Any, top_k: Any, top_p: Any) -> Tensor:

@@ -28,7 +28,7 @@ from treadle.lang import (
     when,
     zeros,
 )
-from treadle.motifs.checks import count, float_tensor
+from treadle.motifs.checks import count, flag, float_tensor
 from treadle.motifs.choosing.order import ranked
 from treadle.motifs.rows.core import team_for
 
@@ -97,5 +97,5 @@ def choose_top(logits: Any, k: int, normalise: bool) -> tuple[Tensor, Tensor]:
     logits, k = float_tensor(logits, "logits"), int(count(k, "k"))
     if not k <= int(logits.shape[-1]) <= MOST_COLUMNS:
         raise InputError(f"logits is {logits}; its last axis must be from k={k} to {MOST_COLUMNS}")
-    both = apply(TopK(k, bool(normalise)), [logits], (*logits.shape[:-1], 2, k), f32)
+    both = apply(TopK(k, flag(normalise, "normalise")), [logits], (*logits.shape[:-1], 2, k), f32)
     return both[..., 0, :], replace(both[..., 1, :], read_as=i32)

@@ -123,13 +123,13 @@ class GetRows(Core):
         arguments.launch(Unpack(packed, memory, arguments.operand(indices, 1), sinks), indices.size, "get_rows")
 
 
-def gather(table: Any, indices: Any) -> Tensor:
+def gather(table: Any, indices: Any, name: str = "indices") -> Tensor:
     """table[indices]. Rows of a `Weight` come out as f32."""
-    indices = index_tensor(indices, "indices")
+    indices = index_tensor(indices, name)
     table = table if isinstance(table, Weight) else as_tensor(table, "table")
     if not table.shape or (isinstance(table, Weight) and len(table.shape) != 2):
         raise InputError(f"table is {table}, which has no rows to get")
-    current_graph().checks.append(IndexCheck("indices", indices, 0, table.shape[0], distinct=False))
+    current_graph().checks.append(IndexCheck(name, indices, 0, table.shape[0], distinct=False))
     shape = (*indices.shape, *map(int, table.shape[1:]))
     if isinstance(table, Weight):
         if not table.shape[0] and indices.size:
