@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.errors import InputError, unknown
 from treadle.graph.nodes import Options
+from treadle.graph.tensor import numbers_as_array
 from treadle.lang import DType, bf16, f16, f32, u8
 from treadle.models.batch import Batch, Sampling, keys_for
 from treadle.models.checkpoint import Checkpoint, open_checkpoint
@@ -61,9 +62,15 @@ class Model:
             )
         self.precision, self._progress, self._ready = Options().within(None, precision).precision, progress, 0
         self.parameters = Parameters(checkpoint, device, quantize, self._packed)
-        self._cache = cache_form(cache or ("f32" if precision == "exact" else "f16"), self.config.head_dim)
+        self._cache = cache_form(self._default_cache() if cache is None else cache, self.config.head_dim)
         self.steps = Steps(self.config, self.parameters)
         self._spare: list[Batch] = []
+
+    def _default_cache(self) -> str:
+        """Where the products are wholly f32, an f16 cache would be the largest error by far."""
+        unrounded = {"f32", "bf16"} if self.device.is_host else {"f32"}
+        formats = {weight.format.name for weight in self.parameters.weights}
+        return "f32" if self.precision == "exact" or formats <= unrounded else "f16"
 
     def _packed(self, weight: Weight) -> None:
         self._ready += weight.nbytes
@@ -77,7 +84,7 @@ class Model:
         return self.checkpoint.tokenizer
 
     def _tokens(self, token_ids: Any, room: int) -> np.ndarray:
-        tokens = host_view(token_ids)
+        tokens = numbers_as_array(token_ids) if isinstance(token_ids, list | tuple) else host_view(token_ids)
         if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
             raise InputError("token ids are a flat list of whole numbers; `generate` takes text")
         if len(tokens) + room > self.context + 1 or len(tokens) > self.context:
@@ -186,7 +193,8 @@ def load_model(
     """Opens a GGUF file, a safetensors folder or a Hugging Face name, by default for the first GPU or else the CPU.
 
     `quantize` converts the weights to a format. `context` lowers the model's own limit on a sequence's length.
-    `cache` is f16 (or f32, if `precision` is "exact"), bf16, f32 or q8_0.
+    `cache` is f32, f16, bf16 or q8_0. By default it is f32 if `precision` is "exact" or every weight is f32 (or on a
+    CPU, bf16), and otherwise f16.
     """
     chosen = best_device() if device is None else open_device(device)
     return Model(open_checkpoint(path_or_name), chosen, quantize, context, cache, precision, progress)
