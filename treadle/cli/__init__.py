@@ -13,6 +13,7 @@ COMMANDS = [
     "devices",
     "route",
     "show",
+    "run",
     "suite",
 ]
 
