@@ -91,3 +91,11 @@ def every_call(entry):
 @pytest.mark.parametrize("chip", TARGETS)
 def test_every_format_and_variant_builds_without_spills(chip):
     assert faults_of([call for entry in ENTRIES for call in every_call(entry)], chip) == []
+
+
+@pytest.mark.parametrize("chip", TARGETS)
+def test_every_family_serves_every_format(chip):
+    entry = read_manifest().entry("matmul")
+    for format, (tokens, route), precision in product(entry.formats, FAMILIES, (None, "exact")):
+        call = Call(entry, {"m": tokens, "n": 48, "k": 256}, format, "f32", route=route, precision=precision)
+        assert call.plan(chip).routes[0].family == route

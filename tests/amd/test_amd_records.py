@@ -89,3 +89,14 @@ def test_the_suite_has_a_passing_case_for_each_record(chip):
     device = open_device(f"sim:{chip}")
     for word in record_words(device.target):
         check_record(device, word, seed=0)
+
+
+def test_llvm_folds_a_byte_permutation_to_its_meaning():
+    target, words = find_target("gfx942"), (0x13121110, 0x17161514, 0x06010704)
+
+    def body():
+        lang.pointer("out", lang.u32).store(lang.run("permute_bytes", *words))
+
+    meant = target.records["permute_bytes"].meaning(*np.array(words, np.uint32).reshape(3, 1, 1)).item()
+    assert meant == 0x16111714
+    assert hex(meant) in Module.of(lang.trace("one", body, target, 64), target).assembly()
