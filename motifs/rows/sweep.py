@@ -106,5 +106,5 @@ class Sweep:
         """Issues every load of a held row at once, so that later passes wait for none."""
         if target().is_gpu and -(-self.width // (self.team * self.run)) * self.run <= _HELD:
             for run in self.runs():
-                for at, _ in run.pieces:
+                for at in (at for at, exists in run.pieces if exists is not False):
                     at.load_operands(self.terms)
