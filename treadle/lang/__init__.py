@@ -22,6 +22,8 @@ from treadle.lang.math import (
     maximum,
     minimum,
     motif,
+    normal_below,
+    normal_density,
     polynomial,
     power_of_two,
     round_even,
@@ -32,6 +34,7 @@ from treadle.lang.math import (
     smaller,
     softmax_exp2,
     sqrt,
+    tan,
     tanh,
     trunc,
 )
@@ -54,4 +57,4 @@ from treadle.lang.threads import (
 )
 from treadle.lang.tracing import target, trace
 from treadle.lang.types import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
-from treadle.lang.value import Index, Number, Value, Variable, as_value, constant, join, run, variable, zeros
+from treadle.lang.value import Index, Number, Value, Variable, as_value, constant, in_order, join, run, variable, zeros

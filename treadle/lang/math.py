@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from treadle.lang.control import when
+from treadle.lang.threads import fold
 from treadle.lang.tracing import target
 from treadle.lang.types import f32, f64, i32, u32
-from treadle.lang.value import Number, Value, agree, as_value, binary, choose, emit, join, run, unary
+from treadle.lang.value import Number, Value, agree, as_value, binary, choose, emit, join, run, unary, variable
 
 Function = Callable[..., Any]
 
@@ -198,13 +200,34 @@ def _erfc_series() -> list[float]:
     return [float(np.float32(c)) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
 
 
+def _gaussian(x: Value, rate: float) -> Value:
+    """exp(-rate x^2), for a rate that is a power of two. The square's rounding error would cost x^2 ulps."""
+    size = minimum(abs(x), 16.0)
+    square = size * size
+    rough = exp(square * -rate)
+    return fma(rough, fma(size, size, -square) * -rate, rough)
+
+
+def _erfc_of(x: Value, gaussian: Value) -> Value:
+    t = 2 / (2 + minimum(abs(x), 10.5))
+    tail = gaussian * (t * polynomial(fma(t, 2, -1), _erfc_series()))
+    return choose(x < 0, 2 - tail, tail)
+
+
 @_elementary(np.vectorize(math.erfc, otypes=[float]))
 def erfc(x: Value) -> Value:
-    size = minimum(abs(x.to(f32)), 10.5)
-    t = 2 / (2 + size)
-    head = (size.view(u32) & 0xFFFFF000).view(f32)  # Its square is exact.
-    tail = exp(-head * head) * exp((head - size) * (head + size)) * t * polynomial(fma(t, 2, -1), _erfc_series())
-    return choose(x < 0, 2 - tail, tail)
+    return _erfc_of(x.to(f32), _gaussian(x.to(f32), 1.0))
+
+
+@_elementary(lambda x: np.exp(-0.5 * x * x) / math.sqrt(math.tau))
+def normal_density(x: Value) -> Value:
+    return _gaussian(x.to(f32), 0.5) * math.tau**-0.5
+
+
+@_elementary(lambda x: 0.5 * erfc(x * -math.sqrt(0.5)))
+def normal_below(x: Value) -> Value:
+    """The chance that a standard normal number is below x."""
+    return 0.5 * _erfc_of(x.to(f32) * -math.sqrt(0.5), _gaussian(x.to(f32), 0.5))
 
 
 @_elementary(np.vectorize(math.erf, otypes=[float]))
@@ -214,16 +237,51 @@ def erf(x: Value) -> Value:
     return choose(abs(x) < 1, x * polynomial(x * x, terms), copysign(1 - erfc(abs(x)), x))
 
 
-def sin_cos_of_turns(turns: Value) -> tuple[Value, Value]:
-    """The f32 sine and cosine of an angle in whole turns. An f64 angle is reduced exactly, however large."""
+def _quadrant_of_turns(turns: Value) -> tuple[Value, Value]:
+    """The f32 angle from the nearest quarter turn, and that quarter's number."""
     quarters = (turns - round_even(turns)) * 4
     nearest = round_even(quarters)
-    angle = ((quarters - nearest) * (math.pi / 2)).to(f32)
-    square, quadrant = angle * angle, nearest.to(i32)
+    return ((quarters - nearest) * (math.pi / 2)).to(f32), nearest.to(i32)
+
+
+#: The first 196 bits of 2 / pi, which are enough to reduce the largest f32.
+_TWO_OVER_PI = 0xA2F9836E4E441529FC2757D1F534DDC0DB6295993C439041F
+#: Up to here, pi / 2 as three f32s reduces an angle to within an ulp.
+_NEAR = 2.0**15
+
+
+def _quadrant(x: Value) -> tuple[Value, Value]:
+    """As `_quadrant_of_turns`, for radians. Only a large angle pays for f64, which most GPUs run slowly."""
+    if x.dtype is f64:
+        return _quadrant_of_turns(x * (1 / math.tau))
+    x = x.to(f32)
+    shifted = fma(x, 2 / math.pi, 1.5 * 2**23)
+    near, rest = x, math.pi / 2
+    for beyond_f64 in (0.0, math.cos(math.pi / 2), 0.0):
+        piece = float(np.float32(rest))
+        near, rest = fma(shifted - 1.5 * 2**23, -piece, near), rest - piece + beyond_f64
+    angle, quadrant = variable(near), variable(shifted.view(i32))
+    with when(fold(abs(x), larger) > _NEAR):
+        turns: Any = 0.0
+        for bits in range(28, 197, 28):  # An f32 times 28 bits is exact in f64, so its whole turns drop out exactly.
+            turns = fma(x.to(f64), (_TWO_OVER_PI >> 196 - bits) % 2**28 * 2.0**-bits / 4, turns)
+            turns -= round_even(turns)
+        for held, far in zip((angle, quadrant), _quadrant_of_turns(turns)):
+            held.set(choose(abs(x) > _NEAR, far, held))
+    return angle.get(), quadrant.get()
+
+
+def _sin_cos(angle: Value, quadrant: Value) -> tuple[Value, Value]:
+    square = angle * angle
     sine = fma(angle * square, polynomial(square, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)]), angle)
     cosine = polynomial(square, [(-1) ** n / math.factorial(2 * n) for n in range(6)])
     sine, cosine = choose(quadrant & 1, cosine, sine), choose(quadrant & 1, -sine, cosine)
     return choose(quadrant & 2, -sine, sine), choose(quadrant & 2, -cosine, cosine)
+
+
+def sin_cos_of_turns(turns: Value) -> tuple[Value, Value]:
+    """The f32 sine and cosine of an angle in whole turns. An f64 angle is reduced exactly, however large."""
+    return _sin_cos(*_quadrant_of_turns(turns))
 
 
 @_elementary(lambda turns: np.sin(turns % 1 * math.tau))
@@ -233,9 +291,15 @@ def sin_of_turns(turns: Value) -> Value:
 
 @_elementary(np.sin)
 def sin(x: Value) -> Value:
-    return sin_cos_of_turns(x.to(f64) * (1 / math.tau))[0]
+    return choose(x == 0, x.to(f32), _sin_cos(*_quadrant(x))[0])
 
 
 @_elementary(np.cos)
 def cos(x: Value) -> Value:
-    return sin_cos_of_turns(x.to(f64) * (1 / math.tau))[1]
+    return _sin_cos(*_quadrant(x))[1]
+
+
+@_elementary(np.tan)
+def tan(x: Value) -> Value:
+    sine, cosine = _sin_cos(*_quadrant(x))
+    return choose(x == 0, x.to(f32), sine / cosine)
