@@ -2,32 +2,44 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from treadle.graph import (
+    Apply,
     Arguments,
     Compiled,
     Cursor,
     Extent,
     Group,
+    Laid,
     Lowering,
+    Map,
+    Node,
     Operand,
+    Store,
     Term,
     ceil_div,
     example,
     most,
     product,
-    size_class,
+    same,
     walk,
 )
-from treadle.graph.views import merged_axes, split_point
-from treadle.lang import Target, Value
-from treadle.motifs.rows.schedules import MapRows, ReduceRows
+from treadle.graph.lowering import Launch
+from treadle.graph.views import split_point
+from treadle.lang import Target, Value, i32, i64
+from treadle.motifs.rows.axes import choose_width, follow_memory
+from treadle.motifs.rows.schedules import MapRows, MapRuns, ReduceRows, RowKernel, Runs, SideBySide
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
 #: Elements in a CPU's task, and the threads of a GPU's block.
 _TASK, _THREADS = 1 << 14, 256
+#: The bytes of each operand that a GPU's thread asks for before it waits.
+_IN_FLIGHT = 32
+#: A launch with more arguments takes on no more work: CUDA passes at most 512.
+_SHARED_ARGUMENTS = 128
 
 
 @dataclass(frozen=True)
@@ -63,19 +75,6 @@ def team_for(target: Target, width: int, run: int, most_threads: int = _THREADS)
     return min(1 << (-(-width // run) - 1).bit_length(), most_threads) if target.is_gpu else 1
 
 
-def _choose_width(group: Group) -> Extent:
-    """The widest rows along which every operand has one stride, so that the inner loop divides nothing."""
-    inside, widths = set(group.nodes), sorted(group.widths.values(), key=example)
-    tensors = [tensor for node in group.nodes for tensor in node.inputs if tensor.source.node not in inside]
-
-    def is_plain(width: Extent) -> bool:
-        splits = ((tensor, split_point(tensor.shape, width)) for tensor in tensors)
-        return all(len(merged_axes(t.shape[split:], t.strides[split:])) <= 1 for t, split in splits)
-
-    ordered = sorted(widths, key=lambda width: (example(width), len(getattr(width, "atoms", ()))))
-    return next((width for width in reversed(ordered) if is_plain(width)), ordered[0])
-
-
 def launch_map(
     arguments: Arguments,
     sinks: tuple[Term, ...],
@@ -83,35 +82,39 @@ def launch_map(
     width: Extent,
     results: Callable[[int, Cursor], Value] | None = None,
     core: str = "",
+    lanes: int = 8,
+) -> None:
+    """`lanes` is the most that a GPU's thread takes at once."""
+    target, terms = arguments.plan.target, list(walk(sinks))
+    grain = min(term.grain for term in terms if not isinstance(term, Laid))
+    if not target.is_gpu:
+        height = ceil_div(_TASK, most(width, 1))
+        sizes = arguments.variable(rows), arguments.variable(height), arguments.size(width)
+        schedule = MapRows(sinks, *sizes, _TASK, min(target.lanes, grain), results)
+        return arguments.launch(schedule, ceil_div(rows, height) * ceil_div(width, _TASK), core)
+
+    def runs(lanes: int, per_row: Extent, first: Extent) -> Runs:
+        count = arguments.variable(rows * per_row)
+        return Runs(lanes, count, None if same(rows, 1) else arguments.size(per_row), arguments.size(first))
+
+    widest = max((term.dtype.size for term in terms if isinstance(term, Operand) and term.step != 0), default=4)
+    lanes = min(max(16 // widest, 4), lanes, grain)
+    per_row, left = width // lanes, width % lanes
+    left = 0 if not same(rows, 1) and left == 0 else left
+    is_plain = results is None and all(isinstance(term.hook, Map | Store) for term in terms if isinstance(term, Apply))
+    depth = max(_IN_FLIGHT // (lanes * widest), 2) if is_plain else 1
+    # A block for each processor is left shallow, so that a small map still spreads over the whole chip.
+    deep = most(rows * per_row - target.processors * _THREADS, 0) // (depth * _THREADS)
+    blocks = most(ceil_div(rows * per_row, _THREADS) - deep * (depth - 1), ceil_div(rows * left, _THREADS))
+    work = runs(lanes, per_row, 0), None if same(left, 0) else runs(1, left, width - left)
+    index = i32 if rows * width < 2**31 else i64
+    arguments.launch(MapRuns(sinks, *work, arguments.variable(deep), depth, index, _THREADS, results), blocks, core)
+
+
+def _launch_reduce(
+    arguments: Arguments, sinks: tuple[Term, ...], per_row: list[Node], rows: Extent, width: int
 ) -> None:
     target = arguments.plan.target
-    if target.is_gpu:
-        moving = (term for term in walk(sinks) if isinstance(term, Operand) and term.step != 0)
-        narrowest = min((term.dtype.size for term in moving), default=4)
-        lanes, threads = min(16 // narrowest, 8), _THREADS
-        team = team_for(target, size_class(width, lanes * threads), lanes)
-        chunk, height = team * lanes * (1 + (team == threads)), threads // team
-    else:
-        lanes, threads, team, chunk = target.lanes, 1, 1, _TASK
-        height = ceil_div(_TASK, most(width, 1))
-    sizes = arguments.variable(rows), arguments.variable(height), arguments.size(width)
-    schedule = MapRows(sinks, *sizes, chunk, lanes, team, threads, results)
-    arguments.launch(schedule, ceil_div(rows, height) * ceil_div(width, chunk), core)
-
-
-def lower_rows(group: Group, plan: Lowering) -> None:
-    target, root = plan.target, group.nodes[-1]
-    reduces = any(node.output.reduced is not None for node in group.nodes)
-    width, arguments = _choose_width(group), plan.arguments(group)
-    per_row = [node for node in group.nodes if node.output.reduced is not None]
-    elements = product(root.output.shape) * (width if root in per_row else 1)
-    problem = RowsProblem(target, 1 << max(example(elements) - 1, 0).bit_length(), reduces)
-    plan.routes.append(ROWS.route(problem, root.options.route if len(plan.groups) == 1 else None))
-    sinks = arguments.sinks([node for node in group.nodes if node not in per_row], width)
-    rows = product(root.output.shape[: -1 if root in per_row else split_point(root.output.shape, width)])
-    if not reduces:
-        return launch_map(arguments, sinks, rows, width)
-    width = int(width)
     team = team_for(target, width, 16 if width > 1024 else 8, 512)
     threads = max(team, 128) if target.is_gpu else 1
     height = threads // team if target.is_gpu else ceil_div(_TASK, width)
@@ -119,6 +122,43 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     arguments.launch(
         ReduceRows(sinks, arguments.sinks(per_row, 1), *sizes, width, team, threads), ceil_div(rows, height)
     )
+
+
+def _neighbour(group: Group, plan: Lowering) -> Launch | None:
+    """The launch before this group's, if the two could run at once."""
+    last = plan.launches[-1] if plan.launches else None
+    if last is None or not isinstance(last.schedule, RowKernel) or len(last.arguments) > _SHARED_ARGUMENTS:
+        return None
+    return None if any(other.cores or other in group.follows for other in last.groups) else last
+
+
+def _share_launch(arguments: Arguments) -> None:
+    first, second = arguments.plan.launches[-2:]
+    assert isinstance(first.schedule, RowKernel) and isinstance(second.schedule, RowKernel)
+    if first.schedule.threads == second.schedule.threads:
+        both = SideBySide(first.schedule, second.schedule, arguments.variable(first.blocks), first.schedule.threads)
+        blocks, label = operator.add(first.blocks, second.blocks), f"{first.label}; {second.label}"
+        arguments.plan.launches[-2:] = [Launch(both, blocks, arguments.values, label, first.groups + second.groups)]
+
+
+def lower_rows(group: Group, plan: Lowering) -> None:
+    root, arguments = group.nodes[-1], plan.arguments(group)
+    if (neighbour := _neighbour(group, plan)) is not None:
+        arguments.values.update(neighbour.arguments)  # New names then differ from the neighbour's.
+    per_row = [node for node in group.nodes if node.output.reduced is not None]
+    shape = follow_memory(arguments)
+    width = choose_width(arguments, shape)
+    elements = product(shape) * (width if root in per_row else 1)
+    problem = RowsProblem(plan.target, 1 << max(example(elements) - 1, 0).bit_length(), bool(per_row))
+    plan.routes.append(ROWS.route(problem, root.options.route if len(plan.groups) == 1 else None))
+    sinks = arguments.sinks([node for node in group.nodes if node not in per_row], width)
+    rows = product(shape[: -1 if root in per_row else split_point(shape, width)])
+    if per_row:
+        _launch_reduce(arguments, sinks, per_row, rows, int(width))
+    else:
+        launch_map(arguments, sinks, rows, width)
+    if neighbour is not None:
+        _share_launch(arguments)
 
 
 def op(function: Callable[..., object]) -> Compiled:

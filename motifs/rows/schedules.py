@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from treadle.graph import Cursor, Dimension, Term, dimension, grain_of
+from treadle.graph import Cursor, Dimension, Term, dimension
 from treadle.lang import (
+    DType,
+    Index,
     Value,
     as_value,
     await_predecessor,
     block_index,
+    i32,
     i64,
     loop,
+    otherwise,
     parameter,
     smaller,
     target,
@@ -20,12 +24,26 @@ from treadle.lang import (
     u32,
     when,
 )
+from treadle.lang.types import UNSIGNED
 from treadle.motifs.rows.sweep import Sweep
 
 
+class RowKernel:
+    """Its work is a function of a block's number, so that several can share a launch."""
+
+    residency = 1
+
+    def work(self, block: Value) -> None:
+        raise NotImplementedError
+
+    def body(self) -> None:
+        await_predecessor()
+        self.work(block_index())
+
+
 @dataclass(frozen=True)
-class MapRows:
-    """A block takes `height` rows by `chunk` columns, and each team of its threads takes a row at a time."""
+class MapRows(RowKernel):
+    """For a CPU. A task takes `height` rows by `chunk` columns."""
 
     sinks: tuple[Term, ...]
     rows: str
@@ -33,31 +51,107 @@ class MapRows:
     width: Dimension
     chunk: int
     lanes: int
-    team: int
-    threads: int
     #: Supplies the results of a core whose last step this is.
-    results: Callable[[int, Cursor], Value] | None = None
-    name, residency = "map", 1
+    results: Callable[[int, Cursor], Value] | None
+    name, threads = "map", 1
 
-    def body(self) -> None:
-        await_predecessor()
-        width, height, lanes = dimension(self.width), parameter(self.height), grain_of(self.sinks, self.lanes)
+    def work(self, block: Value) -> None:
+        width, height, lanes = dimension(self.width), parameter(self.height), self.lanes
         chunks = as_value((width + self.chunk - 1) // self.chunk).to(u32)
-        band, start = (block_index() // chunks).to(i64) * height, (block_index().to(u32) % chunks).to(i64) * self.chunk
-        stop, member = smaller(start + self.chunk, width), thread_index() % self.team
+        band, start = (block // chunks).to(i64) * height, (block.to(u32) % chunks).to(i64) * self.chunk
+        stop = smaller(start + self.chunk, width)
         whole = stop - stop % lanes
-        for row in loop(
-            band + thread_index() // self.team, smaller(band + height, parameter(self.rows)), self.threads // self.team
-        ):
-            for column in loop(start + member * lanes, whole, self.team * lanes):
+        for row in loop(band, smaller(band + height, parameter(self.rows))):
+            for column in loop(start, whole, lanes):
                 Cursor(row, column, lanes, self.results).run(self.sinks)
             if lanes > 1 and (isinstance(self.width, str) or self.width % lanes):
-                for column in loop(whole + member, stop, self.team):
+                for column in loop(whole, stop):
                     Cursor(row, column, 1, self.results).run(self.sinks)
 
 
 @dataclass(frozen=True)
-class ReduceRows:
+class Runs:
+    """Runs of `lanes` columns, numbered through all the rows: `per_row` in each, from column `first`."""
+
+    lanes: int
+    count: str
+    #: None if there is only one row.
+    per_row: Dimension | None
+    first: Dimension
+
+
+@dataclass(frozen=True)
+class MapRuns(RowKernel):
+    """For a GPU. Threads take runs in order and pay no heed to where rows end, so no width leaves any idle.
+
+    In the first `deep` blocks a thread loads `depth` runs before it writes any. In the others it takes one.
+    """
+
+    sinks: tuple[Term, ...]
+    runs: Runs
+    #: The single columns at the end of each row, if the width leaves any.
+    leftovers: Runs | None
+    deep: str
+    depth: int
+    #: i32 wherever that can count the elements, since its division is several times cheaper.
+    index: DType
+    threads: int
+    results: Callable[[int, Cursor], Value] | None
+    name = "map"
+
+    def size(self, size: Dimension) -> Value:
+        return as_value(dimension(size)).to(UNSIGNED[self.index.bits])
+
+    def cursor(self, runs: Runs, number: Value) -> Cursor:
+        row: Index = 0
+        if runs.per_row is not None:
+            whole = number // self.size(runs.per_row)
+            row, number = whole.to(self.index), number - whole * self.size(runs.per_row)
+        return Cursor(row, (number * runs.lanes + self.size(runs.first)).to(self.index), runs.lanes, self.results)
+
+    def take_one(self, runs: Runs, number: Value) -> None:
+        with when(number < self.size(runs.count)):
+            self.cursor(runs, number).run(self.sinks)
+
+    def work(self, block: Value) -> None:
+        block, deep = block.to(UNSIGNED[self.index.bits]), self.size(self.deep)
+        own = block * self.threads + thread_index()
+        first = own + smaller(block, deep) * (self.threads * (self.depth - 1))
+        if self.depth == 1:
+            self.take_one(self.runs, first)
+        else:
+            with when(block < deep):
+                cursors = [self.cursor(self.runs, first + turn * self.threads) for turn in range(self.depth)]
+                for at in cursors:
+                    at.load_operands(self.sinks)
+                for at in cursors:
+                    at.run(self.sinks)
+            with otherwise():
+                self.take_one(self.runs, first)
+        if self.leftovers is not None:
+            self.take_one(self.leftovers, own)
+
+
+@dataclass(frozen=True)
+class SideBySide(RowKernel):
+    """Two kernels that do not depend on each other, as one. The second has the blocks from `boundary` on."""
+
+    first: RowKernel
+    second: RowKernel
+    boundary: str
+    threads: int
+    name = "rows"
+
+    def work(self, block: Value) -> None:
+        boundary = parameter(self.boundary).to(i32)
+        with when(block < boundary):
+            self.first.work(block)
+        with otherwise():
+            self.second.work(block - boundary)
+
+
+@dataclass(frozen=True)
+class ReduceRows(RowKernel):
     """A team of threads holds a row, makes a pass for each reduction, and then one to write."""
 
     sinks: tuple[Term, ...]
@@ -68,12 +162,11 @@ class ReduceRows:
     width: int
     team: int
     threads: int
-    name, residency = "reduce", 1
+    name = "reduce"
 
-    def body(self) -> None:
-        await_predecessor()
+    def work(self, block: Value) -> None:
         rows, height = parameter(self.rows), parameter(self.height)
-        band = block_index().to(i64) * height
+        band = block.to(i64) * height
         for first in loop(band, smaller(band + height, rows), self.threads // self.team):
             row = first + thread_index() // self.team
             start = Cursor(smaller(row, rows - 1), 0, 1)

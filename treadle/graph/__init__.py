@@ -9,5 +9,16 @@ from treadle.graph.operations import Core, Hook, Map, Reduce, Store
 from treadle.graph.plan import Plan
 from treadle.graph.signature import Spec
 from treadle.graph.sizes import Extent, Size, ceil_div, example, least, most, product, round_up, same, size_class
-from treadle.graph.tensor import Tensor, apply, as_tensor, constant, elementwise, full, kept, row_max, row_sum
-from treadle.graph.terms import Apply, Cursor, Dimension, Operand, Strided, Term, dimension, grain_of, walk
+from treadle.graph.tensor import (
+    Tensor,
+    apply,
+    as_tensor,
+    constant,
+    elementwise,
+    full,
+    kept,
+    positions_along,
+    row_max,
+    row_sum,
+)
+from treadle.graph.terms import Apply, Cursor, Dimension, Laid, Operand, Strided, Term, dimension, grain_of, walk

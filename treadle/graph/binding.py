@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.graph.nodes import Aliasing
+from treadle.graph.nodes import Aliasing, check_indices
 from treadle.graph.plan import Place, Plan
 from treadle.graph.signature import Layout, Listed
 from treadle.graph.views import overlaps_itself
@@ -37,6 +37,7 @@ class Binding:
         self.plan, self.device = plan, device
         self.sizes = sizes = plan.evaluate(*numbers)
         self.outputs = [(tuple(sizes[extent] for extent in shape), dtype) for shape, dtype in plan.outputs]
+        self._strides = {place: [sizes[stride] for stride in strides] for place, strides in plan.strides.items()}
         bins = [-(-max(sizes[size] for size in members) // 1024) * 1024 for members in plan.bins]
         *self._offsets, self.scratch = accumulate(bins, initial=0)
         needed = self.scratch + sum(math.prod(shape) * dtype.size for shape, dtype in self.outputs)
@@ -128,12 +129,7 @@ class Binding:
             if type(array) is Listed or not library_for(array).is_writable(array):
                 raise InputError("an array that is written in place is read-only")
         for name, argument, low, limit, distinct in self.checks:
-            indices = host_view(arrays[argument]).ravel().tolist()
-            if indices and (max(indices) >= self.sizes[limit] or (low is not None and min(indices) < low)):
-                worst = max(indices) if max(indices) >= self.sizes[limit] else min(indices)
-                raise InputError(f"{name} holds {worst}, which is outside 0 to {self.sizes[limit] - 1}")
-            if distinct and len({index for index in indices if index >= 0}) < sum(index >= 0 for index in indices):
-                raise InputError(f"{name} names a row twice, so the result would depend on which write came last")
+            check_indices(name, host_view(arrays[argument]), low, self.sizes[limit], distinct)
 
     def aliasing(self, addresses: list[int]) -> Aliasing:
         """How the arrays that are written share memory with the others."""
@@ -171,9 +167,11 @@ class Binding:
         for slot in self.moved:
             kept.append(device.upload(host_view(arrays[slot]), stream))
             addresses[slot] = kept[-1].address
-        made = []
+        made: list[Any] = []
         for shape, dtype in self.outputs:
             array, address = maker.empty(like, shape, dtype, device)
+            if self._strides and len(made) in self._strides:
+                array = maker.with_strides(array, shape, self._strides[len(made)])
             made.append(array)
             addresses.append(address)
         if self.program is not None:

@@ -9,7 +9,7 @@ from functools import update_wrapper
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.graph.binding import Binding, BoundCall
+from treadle.graph.binding import Binding, BoundCall, library_for
 from treadle.graph.lowering import RowLowering
 from treadle.graph.nodes import Aliasing, Graph, Resident, active_graph
 from treadle.graph.operations import Store
@@ -137,7 +137,9 @@ class Compiled:
                 items[place] = layout._replace(aligned=True)
             elif layout.home == "cpu":  # It goes to the device as a dense copy.
                 items[place] = layout._replace(strides=dense_strides(layout.shape), aligned=True)
-        signature = Signature(nesting(values), keywords, items)
+        any_order = any(items[place].is_transposed for place in arrays)
+        any_order = any_order and all(library_for(array).makes_views for array in arrays.values())
+        signature = Signature(nesting(values), keywords, items, any_order)
         with self._planning:
             plan = self._plan_on(device, signature, aliasing)
             binding = Binding(plan, signature.numbers, device, list(arrays.values()), layouts)
@@ -153,7 +155,7 @@ class Compiled:
         plans = self._plans.setdefault((target, aliasing, signature.key), [])
         plan = next((plan for plan in plans if plan.serves(*signature.numbers)), None)
         if plan is None:
-            with Graph(target, aliasing).recording() as graph:
+            with Graph(target, aliasing, signature.any_order).recording() as graph:
                 plan = Planner(graph, self._lower_rows).build(*signature.call(self._inline, graph))
             plans.append(plan)
         return plan

@@ -9,10 +9,22 @@ from typing import Any, Protocol
 
 from treadle.graph.fusion import Group, is_per_row
 from treadle.graph.nodes import Graph, Node, Resident, Source
-from treadle.graph.operations import Core, Hook, Reduce, Store
+from treadle.graph.operations import Core, Hook, Map, Reduce, Store
 from treadle.graph.sizes import Extent, Size, same, simplify
 from treadle.graph.tensor import Tensor
-from treadle.graph.terms import Apply, Axes, Counting, Dimension, Operand, Result, Scalar, Spread, Strided, Term
+from treadle.graph.terms import (
+    Apply,
+    Axes,
+    Counting,
+    Dimension,
+    Operand,
+    Result,
+    Scalar,
+    Spread,
+    Strided,
+    Term,
+    inputs_first,
+)
 from treadle.graph.views import Shape, merged_axes, split_point
 from treadle.lang import DType, Target
 from treadle.runtime import Buffer, Device, Schedule
@@ -156,6 +168,15 @@ class Arguments:
         return self._terms[key]
 
     def node_term(self, node: Node, width: Size) -> Term:
+        return [self._build(step, width) for step in inputs_first([node], self._unbuilt_inputs)][-1]
+
+    def _unbuilt_inputs(self, node: Node) -> list[Node]:
+        """Those that have its own width."""
+        if node in self._terms or not isinstance(node.operation, Map) or is_per_row(node):
+            return []
+        return [t.source.node for t in node.inputs if t.source.node in self._inside and t.source.node and t.covers()]
+
+    def _build(self, node: Node, width: Size) -> Term:
         if node not in self._terms:
             operation = node.operation
             if isinstance(operation, Core):

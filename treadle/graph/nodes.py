@@ -48,7 +48,7 @@ class Options:
     def within(self, route: str | None, precision: str | None) -> Options:
         if precision is not None and precision not in PRECISIONS:
             raise unknown("precision", precision, PRECISIONS)
-        return replace(self, route=route or self.route, precision=precision or self.precision)
+        return replace(self, route=self.route if route is None else route, precision=precision or self.precision)
 
 
 @dataclass(eq=False)
@@ -63,6 +63,8 @@ class Source:
     captured: Any = None
     constant: np.ndarray | None = None
     aligned: bool = True
+    #: It is 0, 1, 2..., and in no memory, so only hooks can read it.
+    counts: bool = False
     #: If it holds one value for each row of a reduction, the width of those rows.
     reduced: Size | None = None
 
@@ -91,8 +93,19 @@ class IndexCheck:
     distinct: bool
 
 
+def check_indices(name: str, array: np.ndarray, low: int | None, limit: Size, distinct: bool) -> None:
+    indices = array.ravel().tolist()
+    if indices and (max(indices) >= limit or (low is not None and min(indices) < low)):
+        worst = max(indices) if max(indices) >= limit else min(indices)
+        raise InputError(f"{name} holds {worst}, which is outside 0 to {int(limit) - 1}")
+    if distinct and len({index for index in indices if index >= 0}) < sum(index >= 0 for index in indices):
+        raise InputError(f"{name} names a row twice, so the result would depend on which write came last")
+
+
 class Graph:
-    def __init__(self, target: Target, aliasing: Aliasing = ()) -> None:
+    def __init__(self, target: Target, aliasing: Aliasing = (), any_order: bool = False) -> None:
+        #: Whether the caller's arrays let a new result have its axes in any order in memory.
+        self.any_order = any_order
         self.target, self.symbols, self.options = target, Symbols(), Options()
         self.nodes: list[Node] = []
         self.checks: list[IndexCheck] = []
@@ -129,7 +142,7 @@ class Graph:
         return a.source.node is None and b.source.node is None and self._memory(a.source) is self._memory(b.source)
 
     def _memory(self, source: Source) -> object:
-        return self if self._overlap and source.constant is None else source
+        return self if self._overlap and source.constant is None and not source.counts else source
 
     @contextmanager
     def recording(self) -> Iterator[Self]:

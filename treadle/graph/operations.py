@@ -42,6 +42,8 @@ class Hook(Operation):
     grain = 64
     #: It reads its input only at the column that it computes.
     local = True
+    #: It reads every input at the cursor, and does nothing else.
+    elementwise = False
 
     def in_rows_of(self, width: Size, node: Node) -> Hook:
         """The hook as it runs in rows of this width."""
@@ -87,6 +89,7 @@ class Map(Hook):
     function: Callable[..., Any]
     #: Each argument as (keyword or None, value or `Slot`, its repr); the repr tells 1 from 1.0, and 0.0 from -0.0.
     arguments: tuple[tuple[str | None, Any, str], ...]
+    elementwise = True
 
     @property
     def name(self) -> str:

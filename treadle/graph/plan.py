@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle.errors import unknown
 from treadle.graph.fusion import fuse
 from treadle.graph.lowering import Fault, Launch, Lowering, Prepared, RowLowering
-from treadle.graph.nodes import Graph, Source
+from treadle.graph.nodes import Graph, Source, check_indices
 from treadle.graph.operations import Core
 from treadle.graph.sizes import Size, evaluator, example, product, same, text
 from treadle.graph.tensor import Tensor
@@ -55,6 +55,8 @@ class Plan:
     sizes: list[str] = field(default_factory=list)
     launches: list[PlannedLaunch] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    #: The strides of the outputs whose axes are not in the usual order, by their places.
+    strides: dict[int, tuple[int, ...]] = field(default_factory=dict)
     #: Scratch buffers. Each holds several intermediates in turn, and lists their sizes.
     bins: list[list[int]] = field(default_factory=list)
     constants: list[Any] = field(default_factory=list)
@@ -99,7 +101,9 @@ class Planner:
         """`returned` is what the traced function gave back, and `arguments` the tensors that it was given."""
         graph, plan = self.graph, self.plan
         plan.returns = self.returned(returned, [*arguments, *graph.outside.values()])
-        lowering = Lowering(graph, fuse(graph, self.results))
+        groups = fuse(graph, self.results)
+        whole = {t.source for t in self.results if graph.any_order and t.key == Tensor.of(t.source).key}
+        lowering = Lowering(graph, groups, whole.difference(*(group.reads for group in groups)))
         for group in lowering.groups:
             if not all(same(product(node.output.shape), 0) for node in group.leaves_memory(group.nodes)):
                 core = group.cores[0].operation if group.cores else None
@@ -109,9 +113,13 @@ class Planner:
         for forced in {node.options.route for node in graph.nodes} - {None, *families} if families else ():
             raise unknown("route", forced, families)
         plan.outputs = [Output(tuple(map(self.number, tensor.shape)), tensor.dtype) for tensor in self.results]
+        for source, strides in lowering.strides.items():
+            plan.strides[self.places[source].number] = tuple(map(self.number, strides))
         self.lay_out(lowering.launches)
         plan.written = {self.place(node.inputs[0].source) for node in graph.nodes if node.operation.writes}
         for check in graph.checks:
+            if (fixed := check.indices.source.constant) is not None and check.indices.covers():
+                check_indices(check.name, fixed, check.low, check.limit, check.distinct)
             if (argument := check.indices.source.argument) is not None and check.indices.key == arguments[argument].key:
                 plan.checks.append(Check(check.name, argument, check.low, self.number(check.limit), check.distinct))
         plan.guards, plan.sizes = list(graph.symbols.guards), list(self.numbers)

@@ -33,6 +33,11 @@ class Layout(NamedTuple):
     aligned: bool
 
     @property
+    def is_transposed(self) -> bool:
+        steps = [abs(stride) for extent, stride in zip(self.shape, self.strides) if stride and extent > 1]
+        return steps != sorted(steps, reverse=True)
+
+    @property
     def span(self) -> tuple[int, int]:
         """The bytes that it covers, from its address."""
         if not all(self.shape):
@@ -83,6 +88,8 @@ class Signature:
     nesting: tuple[Any, ...]
     keywords: tuple[str, ...]
     items: list[Any]
+    #: New results may follow the order in which the arguments' axes lie in memory.
+    any_order: bool = False
     kinds: list[Hashable] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
 
@@ -125,7 +132,7 @@ class Signature:
 
     @property
     def key(self) -> Hashable:
-        return self.nesting, self.keywords, *self.kinds
+        return self.nesting, self.keywords, *self.kinds, *["any order"] * self.any_order
 
     def call(self, function: Callable[..., Any], graph: Graph) -> tuple[Any, list[Tensor]]:
         """Calls the function on tensors and symbols. Returns its result, and the tensors."""

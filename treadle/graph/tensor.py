@@ -15,11 +15,12 @@ from treadle.errors import InputError
 from treadle.graph.nodes import Resident, Source, current_graph
 from treadle.graph.operations import Map, Operation, Reduce, Slot
 from treadle.graph.sizes import Extent, Size, Symbolic, least, most, product, quotient, same, text
-from treadle.graph.terms import working_type
+from treadle.graph.terms import inputs_first, working_type
 from treadle.graph.views import Shape, broadcast_shape, merged_axes, strides_after_reshape
-from treadle.lang import DType, as_value, f32, f64, i64, larger, pointer, trace
+from treadle.lang import DType, Value, as_value, f32, f64, i64, larger, pointer, select, trace
 from treadle.lang.tracing import mistake
 from treadle.lang.types import promote
+from treadle.lang.value import agree
 from treadle.runtime.arrays import dense_strides, dtype_of, library_of
 from treadle.targets import find_target
 
@@ -30,6 +31,18 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
 
 def identity(x: Any) -> Any:
     return x
+
+
+def floor_divide(a: Any, b: Any) -> Any:
+    """A value's `//` needs a positive divisor, and a tensor may hold any. An integer over 0 gives 0, as in NumPy."""
+    if not isinstance(a, Value) or (isinstance(b, int | float) and b > 0):
+        return a // b
+    a, b = agree(a, b)
+    return a // b if a.dtype.is_float else select(b == 0, 0, select(b < 0, -a, a) // select(b == 0, 1, abs(b)))
+
+
+def remainder(a: Any, b: Any) -> Any:
+    return a - floor_divide(a, b) * b
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,11 +61,11 @@ class Tensor:
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
-    __floordiv__, __mod__, __pow__ = _operator(operator.floordiv), _operator(operator.mod), _operator(operator.pow)
+    __floordiv__, __mod__, __pow__ = _operator(floor_divide), _operator(remainder), _operator(operator.pow)
     __and__, __or__, __invert__ = _operator(operator.and_), _operator(operator.or_), _operator(operator.invert)
     __lt__, __le__, __eq__ = _operator(operator.lt), _operator(operator.le), _operator(operator.eq)
     __gt__, __ge__, __ne__ = _operator(operator.gt), _operator(operator.ge), _operator(operator.ne)
-    __neg__, __abs__ = _operator(operator.neg), _operator(operator.abs)
+    __xor__, __neg__, __abs__ = _operator(operator.xor), _operator(operator.neg), _operator(operator.abs)
 
     @classmethod
     def of(cls, source: Source) -> Tensor:
@@ -116,12 +129,15 @@ class Tensor:
             extents[free[0]] = self.size // rest if not same(rest, 0) else 0
         if product(extents) != self.size:
             raise InputError(f"{self} cannot be reshaped to {extents}")
-        strides = strides_after_reshape(self.shape, self.strides, tuple(extents))
-        if strides is not None:
-            return replace(self, shape=tuple(extents), strides=strides)
-        axes = merged_axes(self.shape, self.strides)
-        dense = self if len(axes) <= 1 and all(same(stride, 1) for _, stride in axes) else self.copy()
-        return replace(dense, shape=tuple(extents), strides=dense_strides(extents))
+        view = self.reshaped_view(tuple(extents))
+        return replace(self.copy(), shape=tuple(extents), strides=dense_strides(extents)) if view is None else view
+
+    def reshaped_view(self, shape: Shape) -> Tensor | None:
+        """None if it takes a copy."""
+        strides, axes = strides_after_reshape(self.shape, self.strides, shape), merged_axes(self.shape, self.strides)
+        if strides is None and len(axes) <= 1 and all(same(stride, 1) for _, stride in axes):
+            strides = dense_strides(shape)
+        return None if strides is None else replace(self, shape=shape, strides=strides)
 
     def transpose(self, *axes: int) -> Tensor:
         order = [axis % self.ndim for axis in axes] or list(reversed(range(self.ndim)))
@@ -158,18 +174,34 @@ class Tensor:
         strides = (0,) * new + tuple(
             s if same(old, e) else 0 for old, e, s in zip(self.shape, shape[new:], self.strides)
         )
-        view, node = replace(self, shape=shape, strides=strides), self.source.node
-        if node and not view.covers() and self.covers() and _is_recomputable(self.source):
-            inputs = [tensor.reshape(self.shape).broadcast_to(shape) for tensor in node.inputs]
-            return apply(node.operation, inputs, shape, self.dtype)
+        view = replace(self, shape=shape, strides=strides)
+        if not view.covers() and self.covers() and _is_recomputable(self):
+            return _recomputed(self, shape)
         return view
 
 
-def _is_recomputable(source: Source) -> bool:
-    node = source.node
+def _recomputed(tensor: Tensor, shape: Shape) -> Tensor:
+    """Each step that leads to the tensor is redone once, however many paths reach it."""
+    graph = current_graph()
+    shapes = tuple(map(text, tensor.shape)), tuple(map(text, shape)), graph.options
+
+    def steps_before(source: Source) -> list[Source]:
+        inputs = source.node.inputs if source.node and (source, shapes) not in graph.known else ()
+        return [x.source for x in inputs if x.covers() and _is_recomputable(x)]
+
+    for source in inputs_first([tensor.source], steps_before):
+        if source.node and (source, shapes) not in graph.known:
+            inputs = [x.reshape(tensor.shape).broadcast_to(shape) for x in source.node.inputs]
+            graph.known[source, shapes] = apply(source.node.operation, inputs, shape, source.dtype).source
+    return Tensor.of(graph.known[tensor.source, shapes])
+
+
+def _is_recomputable(tensor: Tensor) -> bool:
+    source, node = tensor.source, tensor.source.node
     if node is None or type(node.operation) is not Map or source.reduced is not None or node.extras.get("kept"):
         return False
-    return node.index > current_graph().last_write(node.inputs)
+    viewable = all(each.reshaped_view(tensor.shape) is not None for each in node.inputs)
+    return viewable and node.index > current_graph().last_write(node.inputs)
 
 
 def _slice(item: slice, extent: Extent) -> tuple[Extent, Extent, int]:
@@ -301,6 +333,12 @@ def elementwise(
 
 def full(shape: Sequence[Size], value: float, dtype: DType) -> Tensor:
     return apply(Map(identity, ((None, value, repr(value)),)), [], tuple(shape), dtype)
+
+
+def positions_along(shape: Shape, axis: int, dtype: DType) -> Tensor:
+    """Each element's own index along an axis. No table is made."""
+    strides = tuple(int(other == axis) for other in range(len(shape)))
+    return elementwise(identity, Tensor(Source((shape[axis],), i64, counts=True), shape, strides), result_type=dtype)
 
 
 def reduce_rows(combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any) -> Tensor:

@@ -9,15 +9,34 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from treadle.lang import DType, Index, Pointer, Value, as_value, bf16, f16, f32, i64, join, parameter, pointer, u32
+from treadle.lang import (
+    DType,
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    bf16,
+    constant,
+    f16,
+    f32,
+    i64,
+    join,
+    parameter,
+    pointer,
+    select,
+    smaller,
+    u32,
+    u64,
+)
 
 if TYPE_CHECKING:
     from treadle.graph.operations import Hook
 
 #: A number, or the name of the kernel parameter that holds it.
 Dimension = int | str
+Step = TypeVar("Step")
 
 
 def dimension(size: Dimension) -> Any:
@@ -47,19 +66,27 @@ class Cursor:
 
     def __getitem__(self, term: Term) -> Value:
         """The term's value here."""
-        if id(term) in self.totals:
-            return self.totals[id(term)]
-        if id(term) not in self.seen:
-            self.seen[id(term)] = term.evaluate(self)
+        for step in inputs_first([term], self._needed_here):
+            if id(step) not in self.seen:
+                self.seen[id(step)] = self.totals[id(step)] if id(step) in self.totals else step.evaluate(self)
         return self.seen[id(term)]
+
+    def _needed_here(self, term: Term) -> Sequence[Term]:
+        return term.inputs if isinstance(term, Apply) and term.hook.elementwise and id(term) not in self.seen else ()
 
     def load_operands(self, terms: Iterable[Term]) -> None:
         """Loads what the terms read at this very place, so that evaluating them later waits for nothing."""
-        for term in terms:
+
+        def read(term: Term) -> list[Term]:
+            return (
+                [x for place, x in enumerate(term.inputs) if not term.hook.in_memory(place)]
+                if isinstance(term, Apply)
+                else []
+            )
+
+        for term in inputs_first(terms, read):
             if isinstance(term, Operand):
                 self[term]
-            elif isinstance(term, Apply):
-                self.load_operands(x for place, x in enumerate(term.inputs) if not term.hook.in_memory(place))
 
     def read_for(self, sinks: Iterable[Term]) -> None:
         """Computes what the sinks will write."""
@@ -83,14 +110,20 @@ class Term:
         raise NotImplementedError
 
 
-def walk(terms: Iterable[Term], seen: set[int] | None = None) -> Iterator[Term]:
-    """Every term once, each after its inputs."""
-    seen = set() if seen is None else seen
-    for term in terms:
-        if id(term) not in seen:
-            seen.add(id(term))
-            yield from walk(term.inputs, seen)
-            yield term
+def inputs_first(roots: Iterable[Step], inputs: Callable[[Step], Iterable[Step]]) -> Iterator[Step]:
+    """Every step once, each after its inputs. It does not recurse, so a chain may be of any length."""
+    seen, pending = set(), [(root, False) for root in roots][::-1]
+    while pending:
+        step, is_ready = pending.pop()
+        if is_ready:
+            yield step
+        elif id(step) not in seen:
+            seen.add(id(step))
+            pending += [(step, True), *[(source, False) for source in inputs(step)][::-1]]
+
+
+def walk(terms: Iterable[Term]) -> Iterator[Term]:
+    return inputs_first(terms, lambda term: term.inputs)
 
 
 def grain_of(terms: Iterable[Term], lanes: int) -> int:
@@ -100,18 +133,58 @@ def grain_of(terms: Iterable[Term], lanes: int) -> int:
 Axes = tuple[tuple[Dimension, Dimension], ...]
 
 
-def _offset(index: Index, axes: Axes) -> Any:
+def _extent(size: Dimension, index: Value) -> Any:
+    """An extent in the index's own type: a GPU divides 32 bits several times faster than 64."""
+    if isinstance(size, int):
+        return size
+    return (parameter(size) if index.dtype is u64 else smaller(parameter(size), 1 << 31)).to(index.dtype)
+
+
+def _coordinates(index: Index, axes: Axes) -> list[Any]:
     """Axes are (extent, stride), outermost first."""
-    offset: Any = 0
-    for depth, (extent, stride) in reversed(list(enumerate(axes))):
-        here = index
-        if depth:
-            whole = index if isinstance(index, int) or index.dtype is i64 else index.to(u32)
-            index = as_value(whole) // dimension(extent)
-            here = whole - index * dimension(extent)
-        if stride != 0:
-            offset = as_value(here).to(i64) * dimension(stride) + offset
-    return offset
+    inner: list[Any] = []
+    for extent, _ in reversed(axes[1:]):
+        whole = as_value(index)
+        whole = whole.to(u64 if whole.dtype.bits == 64 else u32)
+        index = whole // _extent(extent, whole)
+        inner.append(whole - index * _extent(extent, whole))
+    return [index, *reversed(inner)]
+
+
+def _reach(coordinates: Sequence[Index], axes: Axes) -> Any:
+    return sum(as_value(at).to(i64) * dimension(stride) for at, (_, stride) in zip(coordinates, axes) if stride != 0)
+
+
+def _offset(index: Index, axes: Axes) -> Any:
+    return _reach(_coordinates(index, axes), axes)
+
+
+@dataclass(frozen=True)
+class Laid(Term):
+    """A term with strides. Lanes past its `grain` cross its innermost axis, and are reached a grain at a time."""
+
+    rows: Axes
+    columns: Axes
+    grain: int
+    inputs = ()
+
+    @property
+    def step(self) -> Dimension:
+        """The stride from one column to the next."""
+        return self.columns[-1][1] if self.columns else 0
+
+    def runs(self, at: Cursor) -> Iterator[tuple[Any, int]]:
+        """The offset within the row, and the lanes, of each run. Those after the first carry, and do not divide."""
+        coordinates, lanes = _coordinates(at.column, self.columns), min(at.lanes, self.grain)
+        yield _reach(coordinates, self.columns), lanes
+        for _ in range(lanes, at.lanes, lanes):
+            carry: Any = lanes
+            for depth in range(len(coordinates) - 1, 0, -1):
+                moved = coordinates[depth] + carry
+                wraps = moved == _extent(self.columns[depth][0], moved)
+                coordinates[depth], carry = select(wraps, 0, moved), wraps.to(moved.dtype)
+            coordinates[0] = coordinates[0] + carry
+            yield _reach(coordinates, self.columns), lanes
 
 
 def _load_run(start: Pointer, step: Dimension, lanes: int) -> Value:
@@ -121,39 +194,46 @@ def _load_run(start: Pointer, step: Dimension, lanes: int) -> Value:
 
 
 @dataclass(frozen=True)
-class Operand(Term):
+class Operand(Laid):
     """A strided tensor in memory."""
 
     name: str
     dtype: DType
-    rows: Axes
-    columns: Axes
     alignment: int
-    grain: int
-    inputs = ()
 
-    @property
-    def step(self) -> Dimension:
-        """The stride from one column to the next."""
-        return self.columns[-1][1] if self.columns else 0
+    def _row(self, row: Index) -> Pointer:
+        return pointer(self.name, self.dtype, self.alignment) + _offset(row, self.rows)
 
     def address(self, row: Index, column: Index = 0) -> Pointer:
-        return pointer(self.name, self.dtype, self.alignment) + _offset(row, self.rows) + _offset(column, self.columns)
+        return self._row(row) + _offset(column, self.columns)
 
     def stored(self, at: Cursor) -> Value:
         """The elements at the cursor, in their own type."""
-        return _load_run(self.address(at.row, at.column), self.step, at.lanes)
+        row = self._row(at.row)
+        return join(_load_run(row + offset, self.step, lanes) for offset, lanes in self.runs(at))
 
     def evaluate(self, at: Cursor) -> Value:
         return self.stored(at).to(working_type(self.dtype))
 
     def store(self, at: Cursor, value: Value) -> None:
-        start, value = self.address(at.row, at.column), value.spread(at.lanes)
-        if self.step == 1 or at.lanes == 1:
-            start.store(value)
-        else:
-            for lane, element in enumerate(value):
-                start[lane * dimension(self.step)] = element
+        row, pieces = self._row(at.row), value.spread(at.lanes).split(min(at.lanes, self.grain))
+        for (offset, lanes), piece in zip(self.runs(at), pieces):
+            if self.step == 1 or lanes == 1:
+                row[offset] = piece
+            else:
+                for lane, element in enumerate(piece):
+                    row[offset + lane * dimension(self.step)] = element
+
+
+@dataclass(frozen=True)
+class Counting(Laid):
+    """A strided view of 0, 1, 2..., which is in no memory: each element is its own offset."""
+
+    first: Dimension
+
+    def evaluate(self, at: Cursor) -> Value:
+        row, step = _offset(at.row, self.rows) + dimension(self.first), dimension(self.step)
+        return join(constant(range(lanes), i64) * step + (row + offset) for offset, lanes in self.runs(at))
 
 
 @dataclass(frozen=True)

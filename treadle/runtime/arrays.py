@@ -79,6 +79,9 @@ class Library:
     `look` is the hot path: it returns an address, and a hashable form that `explain` turns into the details.
     """
 
+    #: Whether it has `with_strides`.
+    makes_views = False
+
     def look(self, array: Any, kept: list[Any]) -> tuple[int, Any]:
         kind, index = array.__dlpack_device__()
         name = next((f"{name}:{index}" for name, (*_, number) in GPU_KINDS.items() if number == kind), None)
@@ -105,6 +108,10 @@ class Library:
         """A new array and its address. It becomes this library's kind in `finish`."""
         array = Array.empty(shape, dtype, device)
         return array, array.buffer.address
+
+    def with_strides(self, array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        """A view of an array that `empty` made."""
+        raise NotImplementedError
 
     def scratch(self, like: Any, size: int, device: Device, stream: int) -> tuple[Any, int]:
         buffer = device.scratch(size, stream)
@@ -134,6 +141,11 @@ _DATA = object.__basicsize__
 
 
 class _NumPy(_Native):
+    makes_views = True
+
+    def with_strides(self, array: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+        return np.ndarray(shape, array.dtype, array, 0, [stride * array.itemsize for stride in strides])
+
     def look(self, array: np.ndarray, kept: list[Any]) -> tuple[int, Any]:
         return _word_at(id(array) + _DATA).value, (array.dtype, array.shape, array.strides)
 
@@ -152,12 +164,17 @@ class _NumPy(_Native):
 
 
 class _Torch(_Native):
+    makes_views = True
+
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.types = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
 
     def look(self, array: Any, kept: list[Any]) -> tuple[int, Any]:
-        return array.data_ptr(), (array.device, array.dtype, array.shape, array.stride(), array.is_neg())
+        try:
+            return array.data_ptr(), (array.device, array.dtype, array.shape, array.stride(), array.is_neg())
+        except RuntimeError:
+            raise InputError(f"a tensor of layout {array.layout} has no plain memory; pass a dense one") from None
 
     def explain(self, form: Any) -> tuple[str, DType, tuple[int, ...], tuple[int, ...]]:
         device, dtype, shape, strides, negated = form
@@ -167,6 +184,9 @@ class _Torch(_Native):
             )
         name = "cpu" if device.type == "cpu" else f"{'hip' if self.torch.version.hip else 'cuda'}:{device.index}"
         return name, dtype_of(str(dtype).removeprefix("torch.")), tuple(shape), strides
+
+    def with_strides(self, array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return array.as_strided(shape, strides)
 
     def stream(self, array: Any) -> int:
         return int(self.torch._C._cuda_getCurrentRawStream(array.get_device())) if array.is_cuda else 0
@@ -202,6 +222,8 @@ def _package(array: Any) -> str:
 def _library_of(kind: type) -> Library | None:
     """The library whose arrays have this type, if they are arrays. A type may name its own in `treadle_library`."""
     if issubclass(kind, np.ndarray):
+        if kind.__module__.startswith("numpy.ma"):
+            raise InputError("a masked array's mask would be ignored; pass array.filled(...)")
         return NUMPY
     if kind is Array:
         return OWN
