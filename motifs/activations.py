@@ -8,9 +8,29 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from treadle.errors import unknown
-from treadle.lang import ceil, clamp, copysign, erfc, exp, expm1, floor, log, maximum, motif, select, sqrt, tanh, trunc
+from treadle.lang import (
+    ceil,
+    clamp,
+    copysign,
+    exp,
+    expm1,
+    floor,
+    fma,
+    log,
+    log1p,
+    maximum,
+    motif,
+    normal_below,
+    select,
+    sqrt,
+    tanh,
+    trunc,
+)
 
 Function = Callable[..., Any]
+
+#: The tanh approximation of GELU is x * sigmoid(GELU_RATE * (x + GELU_CUBIC * x^3)).
+GELU_RATE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 
 
 @motif
@@ -19,8 +39,10 @@ def identity(x: Any) -> Any:
 
 
 @motif
-def relu(x: Any) -> Any:
-    return maximum(x, 0.0)
+def relu(x: Any, low: float = 0.0, high: float = math.inf, slope: float = 0.0) -> Any:
+    """Follows `slope` up to `low`, and is flat from `high` on."""
+    capped = x if high == math.inf else select(x >= high, high, x)
+    return select(x <= low, fma(x - low, slope, low), capped) if slope else maximum(capped, low)
 
 
 @motif
@@ -30,19 +52,28 @@ def sigmoid(x: Any) -> Any:
 
 
 @motif
-def silu(x: Any) -> Any:
-    return x * sigmoid(x)
+def silu(x: Any, beta: float = 1.0) -> Any:
+    return x * sigmoid(x * beta)
+
+
+@motif
+def softplus(x: Any, beta: float = 1.0) -> Any:
+    return relu(x) + log1p(exp(abs(x) * -beta)) / beta
+
+
+def gelu_logit(x: Any) -> Any:
+    return x * fma(x * x, GELU_RATE * GELU_CUBIC, GELU_RATE)
 
 
 @motif
 def gelu(x: Any) -> Any:
     """The tanh approximation, written with the sigmoid so that its tail keeps its precision."""
-    return x * sigmoid(2 * math.sqrt(2 / math.pi) * x * (1 + 0.044715 * x * x))
+    return x * sigmoid(gelu_logit(x))
 
 
 @motif
 def gelu_erf(x: Any) -> Any:
-    return 0.5 * x * erfc(x * -math.sqrt(0.5))
+    return x * normal_below(x)
 
 
 @motif
@@ -99,7 +130,7 @@ UNARY: dict[str, Function] = {
     "abs": operator.abs,
     "round": round_away,
     **{f.__name__: f for f in (relu, step, sqr, sgn, floor, ceil, trunc, tanh, elu, sigmoid, gelu, gelu_quick)},
-    **{f.__name__: f for f in (gelu_erf, silu, hardswish, hardsigmoid, exp, expm1, sqrt, log, identity)},
+    **{f.__name__: f for f in (gelu_erf, silu, softplus, hardswish, hardsigmoid, exp, expm1, sqrt, log, identity)},
 }
 
 _GATES = {"swiglu": silu, "geglu": gelu, "reglu": relu, "geglu_erf": gelu_erf, "geglu_quick": gelu_quick}

@@ -2,7 +2,7 @@
 
 from treadle.ops.attend import attention
 from treadle.ops.choose import argmax, sample, top_k
-from treadle.ops.elementwise import pair, unary
+from treadle.ops.elementwise import pair, pointwise, unary
 from treadle.ops.fused import matmul_residual, norm_gated_matmul, norm_qkv
 from treadle.ops.norm import add_rms_norm, rms_norm
 from treadle.ops.products import gated_matmul, gated_matmul_id, matmul, matmul_id, matmul_selected
