@@ -22,7 +22,7 @@ _HOMES = {
     "treadle.motifs.rows": ["compile", "op"],
     "treadle.runtime": ["Array", "synchronize"],
 }
-_PACKAGES = ["lang", "motifs", "ops"]
+_PACKAGES = ["hipdnn", "lang", "motifs", "ops"]
 
 
 def __dir__() -> list[str]:

@@ -1,0 +1,179 @@
+"""Plans: a graph as one function of motifs, which the fuser makes into one kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.graph import Plan as Launches
+from treadle.graph import Spec, Store, Tensor, apply, constant, example
+from treadle.graph.views import broadcast_shape, overlaps_itself
+from treadle.hipdnn.schema import Description, Graph, Node, read
+from treadle.hipdnn.wiring import Wiring, data_type, span
+from treadle.lang import boolean
+from treadle.motifs.pointwise import apply_mode
+from treadle.motifs.pointwise.applying import as_operand, computed_as, rounded
+from treadle.motifs.rows import op
+from treadle.runtime import Device, open_device
+from treadle.runtime.arrays import dense_strides, library_of
+
+
+@dataclass(frozen=True)
+class Support:
+    """True if the graph can be planned. Otherwise `reason` says why not."""
+
+    reason: str | None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
+
+
+class Plan:
+    """A checked graph. Its kernel is compiled by the first `execute`."""
+
+    def __init__(self, graph: Graph, device: str | Device | None = None) -> None:
+        self.graph, self.device, self._wiring = graph, device, Wiring(graph)
+        tensors = self._wiring.tensors
+        self._values = {
+            uid: tensors[uid].value for uid in self._wiring.reader if tensors[uid].value is not msgspec.UNSET
+        }
+        #: The uids that `execute` needs, and those that it returns.
+        self.inputs = sorted(
+            u for u in self._wiring.reader if u not in self._values or tensors[u].is_runtime_pass_by_value
+        )
+        self.outputs = self._wiring.outputs
+        #: The shape and type of every tensor, as the nodes give them.
+        self.specs = {uid: Spec(tensors[uid].dims, self._wiring.dtype(uid)) for uid in self._wiring.reader}
+        self._op = op(self._run)
+        self._op.__name__ = graph.name or "hipdnn"
+        self.launches("portable")
+
+    def launches(self, target: str | None = None) -> Launches:
+        """What runs on a target, by default the plan's own, when no arrays overlap."""
+        chip = target or open_device(self.device or "cpu").target
+        return self._op.plan(tuple(map(str, self.inputs)), *(self.specs[uid] for uid in self.inputs), target=chip)
+
+    @property
+    def workspace_size(self) -> int:
+        """The bytes of scratch memory that a run takes, which it finds for itself."""
+        shapes = (self.specs[uid].shape for uid in self.inputs)
+        launches = self.launches()
+        sizes = launches.evaluate(*(extent for shape in shapes for extent in reversed(shape)))
+        return sum(max(sizes[size] for size in members) for members in launches.bins)
+
+    def execute(self, arrays: Mapping[int, Any]) -> dict[int, Any]:
+        """The outputs, by uid. One that is among the arrays is written there."""
+        wiring = self._wiring
+        given = {uid: self._values[uid] for uid in self.inputs if uid in self._values} | dict(arrays)
+        for uid in self.inputs:
+            if uid not in given:
+                raise InputError(f"{wiring.title(wiring.reader[uid])}: no array was given for {wiring.tensors[uid]}")
+        for uid, array in given.items():
+            if uid not in self.inputs and uid not in self.outputs:
+                place = wiring.writer.get(uid, wiring.reader.get(uid))
+                where = "" if place is None else f"{wiring.title(place)}: "
+                raise InputError(
+                    f"{where}uid {uid!r} is extra: the inputs are {self.inputs}, the outputs {self.outputs}"
+                )
+            if uid in self.outputs:
+                with wiring.naming(wiring.writer[uid]):
+                    _check_writable(array, str(wiring.tensors[uid]))
+        given |= self._strided_outputs(given)
+        # The uids go as text, since an op takes an int for a size.
+        return dict(zip(self.outputs, self._op(tuple(map(str, given)), *given.values(), device=self.device)))
+
+    def _strided_outputs(self, given: Mapping[int, Any]) -> dict[int, Any]:
+        """New arrays with the graph's strides, if the inputs' library has such arrays."""
+        like = next((array for array in given.values() if library_of(type(array))), np.empty(0))
+        library, made = library_of(type(like)), {}
+        for uid in (uid for uid in self.outputs if uid not in given):
+            tensor, spec = self._wiring.tensors[uid], self.specs[uid]
+            if library is not None and library.makes_views and tensor.strides not in ((), dense_strides(tensor.dims)):
+                with self._wiring.naming(self._wiring.writer[uid]):
+                    home = open_device(library.explain(library.look(like, [])[1])[0])
+                    if span(tensor) * spec.dtype.size > home.memory_bytes:
+                        raise InputError(f"{tensor} spans {span(tensor):,} elements, which is too large for {home}")
+                memory, _ = library.empty(like, (span(tensor),), spec.dtype, home)
+                made[uid] = library.with_strides(memory, tensor.dims, tensor.strides)
+        return made
+
+    def _run(self, uids: tuple[str, ...], *arrays: Any) -> list[Tensor]:
+        wiring, given = self._wiring, dict(zip(map(int, uids), arrays))
+        values: dict[int, Tensor] = {}
+        for uid, place in wiring.reader.items():
+            with wiring.naming(place):
+                values[uid] = self._view(uid, given[uid] if uid in given else self._values[uid])
+        for place in wiring.order:
+            with wiring.naming(place):
+                node = self.graph.nodes[place]
+                values[node.outputs.out_0_tensor_uid] = self._node(node, values)
+        for uid in self.outputs:  # After every read, so that an output may be an input's array.
+            if uid in given:
+                with wiring.naming(wiring.writer[uid]):
+                    out = self._view(uid, given[uid])
+                    apply(Store(), [out, values[uid]], broadcast_shape([out.shape, values[uid].shape]), out.dtype)
+        return [given.get(uid, values[uid]) for uid in self.outputs]
+
+    def _view(self, uid: int, given: Any) -> Tensor:
+        """An array of the tensor's shape has its own strides. A flat one is memory, to which the graph's apply."""
+        tensor, spec = self._wiring.tensors[uid], self.specs[uid]
+        if not isinstance(given, Tensor):
+            if math.prod(spec.shape) != 1:
+                raise InputError(f"{tensor} needs an array of shape {list(spec.shape)}, not {type(given).__name__}")
+            return constant(rounded(as_operand(given, str(tensor)), spec.dtype).reshape(spec.shape))
+        if given.dtype is spec.dtype and _has_shape(given, spec.shape):
+            return given
+        needed = span(tensor) if tensor.strides else math.prod(spec.shape)
+        if given.dtype is not spec.dtype or given.ndim != 1 or given.shape[0] < needed:
+            raise InputError(f"{tensor} is {spec.dtype}{list(spec.shape)}, but its array is {given}")
+        strides = tuple(stride * given.strides[0] for stride in tensor.strides or dense_strides(spec.shape))
+        return replace(given, shape=spec.shape, strides=strides)
+
+    def _node(self, node: Node, values: Mapping[int, Tensor]) -> Tensor:
+        name, uid = node.inputs.operation, node.outputs.out_0_tensor_uid
+        inputs = [values[uid] for uid in node.inputs.uids if uid is not None]
+        compute = data_type(node.compute_data_type, self.graph.compute_data_type)
+        if compute is not None and compute is not boolean and name not in _UNCONVERTED:
+            inputs = [computed_as(x, compute) for x in inputs]
+        result = apply_mode(name, inputs, node.inputs.parameters, self._wiring.dtype(uid))
+        tensor = self._wiring.tensors[uid]
+        if tensor.dims and not _has_shape(result, tensor.dims):
+            result = result.broadcast_to(tensor.dims)
+        self.specs.setdefault(uid, Spec(tuple(map(example, result.shape)), result.dtype))
+        return result
+
+
+#: These move values or test them, so the node's compute type could only lose bits.
+_UNCONVERTED = ("identity", "binary_select", "gen_index", "logical_not", "logical_and", "logical_or")
+
+
+def _has_shape(x: Tensor, shape: tuple[int, ...]) -> bool:
+    """Bounding an extent, unlike equating it, keeps it out of the kernel, so graphs of other sizes share that."""
+    return x.ndim == len(shape) and all(a == 1 if b == 1 else b <= a <= b for a, b in zip(x.shape, shape))
+
+
+def _check_writable(array: Any, title: str) -> None:
+    if (library := library_of(type(array))) is None:
+        raise InputError(f"{title} is an output, so it needs an array, not {type(array).__name__}")
+    _, _, shape, strides = library.explain(library.look(array, [])[1])
+    if overlaps_itself(shape, strides):
+        raise InputError(f"the array for {title} overlaps itself: its strides are {list(strides)}")
+
+
+def plan(graph: Description, device: str | Device | None = None) -> Plan:
+    """Checks a JSON file or a dict. Without a device, the plan runs where its arrays are."""
+    return Plan(read(graph), device)
+
+
+def support(graph: Description) -> Support:
+    try:
+        plan(graph)
+    except InputError as error:
+        return Support(str(error))
+    return Support(None)
