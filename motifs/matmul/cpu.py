@@ -22,14 +22,13 @@ from treadle.lang import (
     smaller,
     target,
     u8,
-    u32,
     variable,
     when,
     zeros,
 )
-from treadle.motifs.formats import Quantised
 from treadle.motifs.formats.layout import TILE_ROWS
-from treadle.motifs.matmul.forms import ByteRows, FloatRows, Sums, Weights
+from treadle.motifs.matmul.cpu_stage import Stage
+from treadle.motifs.matmul.forms import FloatRows, Sums, Weights
 from treadle.motifs.matmul.prepare import Input, PreparedRows
 from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.weights import PackedStrips
@@ -174,9 +173,7 @@ class CpuMatmul:
     def staged(self, share: Share, rows: Pointer, used: Value, sums: Pointer) -> None:
         """Many tokens: a stretch of weights is decoded once, and stays in the first cache while they all pass."""
         layout, form, (count, bands_at) = share.strips.layout, self.form, self.bands_of(share)
-        format = layout.format if isinstance(form, ByteRows) and isinstance(layout.format, Quantised) else None
-        panels = self.tiling.streams * TILE_ROWS // target().lanes
-        stage = Stage(format, form.step, panels, self.tiling.depth)
+        stage = Stage(form, layout.format, self.tiling.streams * TILE_ROWS // target().lanes, self.tiling.depth)
         depth, pieces = self.tiling.depth // layout.span, layout.span // form.step
         for first in loop(0, share.strips.steps, depth):
             steps = smaller(depth, share.strips.steps - first)
@@ -189,52 +186,8 @@ class CpuMatmul:
 
                 def multiply(totals: Sums, piece: Value, slots: Sequence[Index]) -> Sums:
                     at = self.activations_at(rows + form.offset(first * layout.span), slots, piece * form.step)
-                    return form.multiply(totals, [stage.part(piece, panel) for panel in range(panels)], at, form.step)
+                    return form.multiply(
+                        totals, [stage.part(piece, panel) for panel in range(stage.panels)], at, form.step
+                    )
 
                 self.sweep_tokens(used, sums + index * TILE_ROWS, first > 0, steps * pieces, multiply)
-
-
-class Stage:
-    """Decoded weights: f32 values, or for a quantised `format`, codes as bytes with f32 scales and offsets."""
-
-    def __init__(self, format: Quantised | None, columns: int, panels: int, depth: int) -> None:
-        self.format, self.columns, self.panels = format, columns, panels
-        self.groups = max(columns // format.group, 1) if format else 0
-        self.vectors = columns // 4 + self.groups * (1 + bool(format.offset)) if format else columns
-        self.memory = shared(f32, depth // columns * panels * self.vectors * target().lanes).aligned(64)
-
-    def part(self, piece: Index, panel: int) -> StagedPart:
-        size = self.vectors * target().lanes
-        return StagedPart(self, self.memory + piece * (self.panels * size) + panel * size)
-
-
-@dataclass(frozen=True, eq=False)
-class StagedPart:
-    stage: Stage
-    memory: Pointer
-
-    @property
-    def format(self) -> Quantised:
-        assert self.stage.format is not None
-        return self.stage.format
-
-    def fill(self, strip: Weights, first: int) -> None:
-        columns = range(first, first + self.stage.columns)
-        if self.stage.format is None:
-            vectors = [strip.weight(column) for column in columns]
-        else:
-            pairs = [strip.affine(column // self.format.group) for column in columns[:: self.format.group]]
-            vectors = [strip.quad(column // 4).view(f32) for column in columns[::4]] + [scale for scale, _ in pairs]
-            vectors += [offset for _, offset in pairs if offset is not None]
-        for place, vector in enumerate(vectors):
-            (self.memory + place * vector.lanes).store(vector)
-
-    def weight(self, column: int) -> Value:
-        return (self.memory + column * target().lanes).load(target().lanes)
-
-    def quad(self, index: int) -> Value:
-        return self.weight(index).view(u32)
-
-    def affine(self, group: int) -> tuple[Value, Value | None]:
-        place = self.stage.columns // 4 + group
-        return self.weight(place), self.weight(place + self.stage.groups) if self.format.offset else None

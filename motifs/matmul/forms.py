@@ -20,6 +20,7 @@ from treadle.lang import (
     fold,
     i8,
     i32,
+    in_order,
     join,
     larger,
     target,
@@ -27,6 +28,7 @@ from treadle.lang import (
     when,
 )
 from treadle.motifs.formats import Quantised
+from treadle.motifs.formats.strips import Strip
 from treadle.motifs.rows.sweep import Sweep
 
 #: sums[strip][token]
@@ -80,7 +82,7 @@ class FloatRows:
             for token, row in enumerate(rows):
                 for i, x in enumerate((row.cast(f32) + first).load(together)):
                     for place, own in enumerate(weights):
-                        sums[place][token] = fma(own[i], x, sums[place][token])
+                        sums[place][token] = in_order(fma(own[i], x, sums[place][token]))
         return sums
 
 
@@ -92,6 +94,9 @@ class ByteRows(FloatRows):
     """
 
     byte_order: tuple[int, ...]
+    #: If all the weights have one zero point and no offset, the sums are integers that are already multiplied by it,
+    #: and each dot product starts from one. Otherwise they are floats.
+    zero: int | None
     name, step = "int8 blocks", 32
 
     def offset(self, column: Index) -> Index:
@@ -109,38 +114,48 @@ class ByteRows(FloatRows):
             else:
                 own = across_lanes(fold(codes), operator.add, team // 2)
                 halves = [own, across_lanes(own, operator.add, 2, team // 2) - own]
+            totals = join([*halves, halves[0] + halves[1]])
+            totals = totals.to(f32) if self.zero is None else (totals * -self.zero).view(f32)
             ordered = codes[[quad + byte for quad in range(0, self.run, 4) for byte in self.byte_order]]
             record = row + self.offset(run.column)
             with when(run.column < self.columns):
                 (record + run.column % 32).cast(u32).store(ordered.to(i8).view(u32))
                 with when(run.column % 32 == 0):
-                    (record + 32).cast(i32).store(
-                        join([(largest * (1 / 127)).view(i32), *halves, sum(halves[1:], halves[0])])
-                    )
+                    (record + 32).cast(f32).store(join([largest * (1 / 127), totals]))
+
+    def coefficients(self, strip: Weights, column: int) -> tuple[Value, Value | None]:
+        """What multiplies the dot product of a column's group, and what multiplies the sum of its activations."""
+        scale, offset = strip.affine(column // strip.format.group)
+        if isinstance(strip, Strip) and self.zero is None and (zero := zero_of(strip.format)):
+            offset = scale * -zero if offset is None else fma(scale, -zero, offset)
+        return scale, offset
 
     def multiply(self, sums: Sums, strips: Sequence[Weights], rows: Sequence[Pointer], columns: int) -> Sums:
         format, sums = strips[0].format, [list(row) for row in sums]
-        size, zero = min(format.group, 32), format.byte_zero - byte_bias(format.byte_bits)
+        size = min(format.group, 32)
         for first in range(0, columns, size):
             records = [_Record(row + self.offset(first)) for row in rows]
             which_sum = 11 if size == 32 else 9 + first % 32 // 16
-            starts = [record[which_sum].view(i32) * -zero if zero else 0 for record in records]
+            starts = [record[which_sum].view(i32) if self.zero else 0 for record in records]
             dots = [[ByteSum(format.byte_bits, sums[0][0].lanes, start) for start in starts] for _ in strips]
             for quad in range(first // 4, (first + size) // 4):
                 codes = [strip.quad(quad) for strip in strips]
                 for token, record in enumerate(records):
-                    activations = record[quad % 8]
                     for place, own in enumerate(codes):
-                        dots[place][token].add(own, activations)
-            totals = [[dot.total() for dot in row] for row in dots]
+                        dots[place][token].add(own, record[quad % 8])
             for place, strip in enumerate(strips):
-                scale, offset = strip.affine(first // format.group)
+                scale, offset = self.coefficients(strip, first)
                 for token, record in enumerate(records):
-                    part = totals[place][token].to(f32) * scale
+                    part = dots[place][token].total().to(f32) * scale
                     if offset is not None:
-                        part = fma(offset, record[which_sum].view(i32).to(f32), part)
-                    sums[place][token] = fma(part, record[8].view(f32), sums[place][token])
+                        part = fma(offset, record[which_sum].view(f32), part)
+                    sums[place][token] = in_order(fma(part, record[8].view(f32), sums[place][token]))
         return sums
+
+
+def zero_of(format: Quantised) -> int:
+    """The zero point of a format's codes, as this target multiplies them."""
+    return format.byte_zero - byte_bias(format.byte_bits)
 
 
 class _Record:

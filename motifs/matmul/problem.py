@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from treadle.lang import DType, Target, f16, f32
+from treadle.lang import DType, Target, byte_bias, f16, f32
 from treadle.motifs.formats import Dense, Quantised
 from treadle.motifs.formats.layout import TILE_ROWS, Layout
 from treadle.motifs.formats.packing import Packed
@@ -90,7 +90,11 @@ class MatmulProblem:
 
     def row_form(self, columns: int) -> FloatRows:
         columns = -(-columns // 32) * 32
-        return ByteRows(columns, self.layouts[0].byte_order) if self.is_integer else FloatRows(columns)
+        if not self.is_integer:
+            return FloatRows(columns)
+        formats = [shape.format for shape in self.shapes if isinstance(shape.format, Quantised)]
+        zeros = {None if f.offset else f.byte_zero - byte_bias(f.byte_bits, self.target) for f in formats}
+        return ByteRows(columns, self.layouts[0].byte_order, zeros.pop() if len(zeros) == 1 else None)
 
     def blocks(self, bands_each: int) -> int:
         return sum(-(-shape.arrangement.tiles // bands_each) for shape in self.shapes)

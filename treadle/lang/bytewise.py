@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from treadle.lang.chip import Target
 from treadle.lang.tracing import target
 from treadle.lang.types import i8, i16, i32, u8, u32
-from treadle.lang.value import Index, Value, as_value, choose, constant, run, zeros
+from treadle.lang.value import Index, Value, as_value, choose, constant, in_order, run, zeros
 
 
-def byte_bias(bits: int) -> int:
+def byte_bias(bits: int, chip: Target | None = None) -> int:
     """What `ByteSum` takes off each code: 128 for 8-bit codes where the hardware needs them signed, else 0."""
-    return 128 if bits == 8 and not target().has("dot_unsigned") else 0
+    return 128 if bits == 8 and not (chip or target()).has("dot_unsigned") else 0
 
 
 class ByteSum:
@@ -27,7 +28,8 @@ class ByteSum:
         if byte_bias(self.bits):
             codes = codes ^ 0x80808080
         if chip.has("dot_unsigned") or chip.has("dot_signed"):
-            self.sum = run("dot_unsigned" if chip.has("dot_unsigned") else "dot_signed", self.sum, codes, factors)
+            dot = "dot_unsigned" if chip.has("dot_unsigned") else "dot_signed"
+            self.sum = in_order(run(dot, self.sum, codes, factors))
         elif chip.has("multiply_byte_pairs"):
             self._add_pairs(codes, factors)
         else:
@@ -42,14 +44,16 @@ class ByteSum:
         if self.pairs is None:
             self.pairs, self.room = pairs, 32767 // (2 * 127 * min(128, (1 << self.bits) - 1))
         else:
-            self.pairs = run("add_halves", self.pairs, pairs)
+            self.pairs = self.pairs + pairs
         self.room -= 1
-        if not self.room:
+        if self.room:
+            self.pairs = in_order(self.pairs)
+        else:
             self.total()
 
     def total(self) -> Value:
         if self.pairs is not None:
-            self.sum = self.sum + run("multiply_half_pairs", self.pairs, constant(1, i16))
+            self.sum = in_order(self.sum + run("multiply_half_pairs", self.pairs, constant(1, i16)))
             self.pairs = None
         return self.sum
 

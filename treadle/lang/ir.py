@@ -10,6 +10,7 @@
 | convert, bitcast | a | a bitcast may change the number of lanes |
 | pick | a | the lanes of `a` to take |
 | join | a, ... | |
+| pin | a | CPU only; the result is `a` |
 | variable | first value | the result names the variable |
 | read, write | variable[, value] | |
 | shared | | the byte offset and size of a region of shared memory |

@@ -254,6 +254,15 @@ def choose(condition: Value | bool, if_true: Number, if_false: Number) -> Value:
     return emit("select", (a.dtype, lanes), condition.to(boolean).spread(lanes), a.spread(lanes), b.spread(lanes))
 
 
+def in_order(value: Value) -> Value:
+    """The same value, computed before the next one that is marked so.
+
+    A CPU's compiler otherwise finishes one sum of a register tile before it starts the next, and spills the rest.
+    """
+    is_register = not target().is_gpu and value.dtype.bits * value.lanes == 32 * target().lanes
+    return emit("pin", (value.dtype, value.lanes), value) if is_register else value
+
+
 def run(record: Instruction | str, *operands: Number) -> Any:
     """Issues a hardware instruction, given as its record or as the target's word for it."""
     instruction: Instruction = target().records[record] if isinstance(record, str) else record

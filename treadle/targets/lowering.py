@@ -45,6 +45,7 @@ _ARITHMETIC = {
     "trunc": (".trunc", "", ""),
     "fma": (".fmuladd", "", ""),
 }
+_VECTOR_REGISTERS = {"x86_64": "v", "aarch64": "w", "arm64": "w"}
 #: Python has already unrolled what should be unrolled.
 _METADATA = '!0 = !{}\n!1 = distinct !{!1, !2}\n!2 = !{!"llvm.loop.unroll.disable"}\n'
 
@@ -217,6 +218,12 @@ class _Lowering:
                 joined = self.shuffle(f"{whole} {joined}", f"{whole} {wide}", mask)
             start += part.lanes
         return joined
+
+    def op_pin(self, statement: Statement, a: Register) -> str:
+        registers = _VECTOR_REGISTERS.get(self.target.llvm[0].partition("-")[0])
+        if registers is None:
+            return self.name(a)
+        return self.add(f'call {self.type(a)} asm sideeffect "", "={registers},0"({self.typed(a)}) nounwind')
 
     def cell(self, register: Register) -> str:
         """A stack cell, which LLVM turns into registers."""

@@ -45,14 +45,6 @@ def x86(name: str, triple: str, processor: str, features: frozenset[str]) -> Tar
                 words,
                 lambda a, b: neighbour_products(a, b, 2).astype(np.int32),
             ),
-            # A plain add would do, but LLVM reorders chains of those into trees, which spill.
-            "add_halves": Instruction(
-                "vpaddsw",
-                Intrinsic("llvm.sadd.sat.v16i16({0}, {1})"),
-                (halves, halves),
-                halves,
-                lambda a, b: _saturated(a.astype(np.int32) + b),
-            ),
             "apply_sign": Instruction(
                 "vpsignb",
                 Intrinsic("llvm.x86.avx2.psign.b({0}, {1})"),
