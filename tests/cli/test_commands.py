@@ -20,9 +20,9 @@ def treadle(capsys):
 
 
 def test_starting_imports_nothing_heavy():
-    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from treadle.cli import main; main()"
-    words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert {"build", "suite"} <= set(words) and not {"numpy", "llvmlite", "pytest", "networkx"} & set(words)
+    script = "import sys\nfrom treadle.cli import main\ntry: main()\nfinally: print(*sys.modules, file=sys.stderr)"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert "Commands:" in run.stdout and not {"numpy", "llvmlite", "pytest", "networkx"} & set(run.stderr.split())
 
 
 def test_route_as_json(treadle):

@@ -42,9 +42,9 @@ def test_a_dropped_tail_mask_breaks_a_guard(caught):
     caught("cpu", matmul("f32", m=1, n=17), product, "when", lambda condition: when(True), "memory outside")
 
 
-def test_a_dropped_tail_mask_is_out_of_bounds_on_the_simulator(caught):
+def test_a_dropped_tail_clamp_is_out_of_bounds_on_the_simulator(caught):
     call = describe_call("rms_norm", {"m": 3, "k": 33})
-    caught("sim", call, sweep, "when", lambda condition: when(True), "out of bounds")
+    caught("sim", call, sweep, "smaller", lambda column, last: column, "out of bounds")
 
 
 def test_a_dropped_tail(caught):
