@@ -129,7 +129,7 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
         registers = min(target.registers, (1 << 16) // (threads * residency) + 8)
         if not target.has("copy_async"):  # The next step of activations waits in registers.
             step = tokens * STAGE_COLUMNS * problem.operand_type.size * (stages * waves_k if skinny else 1)
-            held += step // (4 * threads) + (4 * max(sums - 32, 0) if matrix is None else matrix.slots("b"))
+            held += step // (4 * threads) + (4 * max(sums - 32, 0) if matrix is None else bands * matrix.slots("b"))
         if threads > _MOST_THREADS or sums + held + 16 * bands + 40 > registers:
             continue
         if (
