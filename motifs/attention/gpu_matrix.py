@@ -32,7 +32,8 @@ from treadle.lang import (
     wave_index,
     when,
 )
-from treadle.motifs.attention.products import PANEL, Tile, WarpgroupProducts, WaveProducts
+from treadle.lang.tiles import PANEL, Tile
+from treadle.motifs.attention.products import WarpgroupProducts, WaveProducts
 from treadle.motifs.attention.scene import Scene, Work, begin
 from treadle.motifs.attention.softmax import Partials
 from treadle.motifs.attention.vector import deliver_merged

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from treadle.lang import (
     DType,
-    Index,
-    Pointer,
     Value,
     block_threads,
     f32,
@@ -18,60 +14,13 @@ from treadle.lang import (
     run,
     shared,
     target,
-    u64,
+    warpgroup,
     wave_barrier,
     wave_index,
     zeros,
 )
-from treadle.lang.chip import Fragment, fragment_places
-
-PANEL = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Tile:
-    """16-bit values in shared memory, as panels of 64 columns whose rows are swizzled to spread them over the banks."""
-
-    memory: Pointer
-    rows: int
-
-    def at(self, row: Index, column: Index, rows_on: int = 0, panels_on: int = 0) -> Pointer:
-        """The constant parts of a place go in `rows_on`, a multiple of 8, and `panels_on`."""
-        place = (column // PANEL * self.rows + row) * PANEL + (column % PANEL ^ row % 8 * 8)
-        return self.memory + place + (panels_on * self.rows + rows_on) * PANEL
-
-    @staticmethod
-    def place_of(element: Index, rows: int) -> tuple[Index, Index]:
-        """The row and column that an element holds."""
-        row = element // PANEL % rows
-        return row, element // (PANEL * rows) * PANEL + (element % PANEL ^ row % 8 * 8)
-
-    def fragment(self, layout: Fragment, slots: int, row: int, column: int, turned: bool = False) -> Value:
-        """A matrix operand whose corner is at (row, column). If `turned`, the operand's rows are the tile's columns."""
-        first = [layout(0, slot)[:: -1 if turned else 1] for slot in range(slots)]
-        lanes = next(
-            n
-            for n in (8, 4, 2, 1)
-            if slots % n == 0 and first[:n] == [(first[0][0], first[0][1] + i) for i in range(n)]
-        )
-        places = (layout(lane_index(), slot)[:: -1 if turned else 1] for slot in range(0, slots, lanes))
-        return join(self.at(r, c + column % PANEL, row, column // PANEL).load(lanes) for r, c in places)
-
-    def column_fragment(self, layout: Fragment, slots: int, row: int, column: int) -> Value:
-        """The same for an operand of 16 columns, of which each lane has one.
-
-        Where the swizzle is the same in all lanes, most of it is a constant offset, and two addresses serve every read.
-        """
-        if np.any(fragment_places(layout, target().wave, slots)[0][:, 0] % 8):
-            return self.fragment(layout, slots, row, column)
-        own_row, own_column = layout(lane_index(), 0)
-        starts = [self.memory + (own_row * PANEL + (own_column ^ flip)) for flip in (0, 8)]
-        first = column // PANEL * self.rows + row
-        rows = (layout(0, slot)[0] for slot in range(slots))
-        return join(starts[r % 2][(first + r) * PANEL + (column % PANEL ^ r % 8 // 2 * 16)] for r in rows)
-
-    def from_row(self, row: Index) -> Tile:
-        return Tile(self.memory + row * PANEL, self.rows)
+from treadle.lang.chip import fragment_places
+from treadle.lang.tiles import PANEL, Tile
 
 
 class WaveProducts:
@@ -160,32 +109,16 @@ class WarpgroupProducts(WaveProducts):
     asynchronous = True
 
     def finished(self, product: Value, later: int = 0) -> Value:
-        run(target().records["warpgroup_await"](later))
-        return run(target().records["hold"](f32, product.lanes), product)
+        warpgroup.wait(later)
+        return warpgroup.held(product)
 
     def padded(self, size: int) -> int:
         return -(-size // PANEL) * PANEL
 
     def scores(self, keys: Tile) -> Value:
-        steps = [
-            (query, keys.at(0, d % PANEL, 0, d // PANEL)) for d, query in zip(range(0, self.size, 16), self.queries)
-        ]
-        return self.multiply(zeros(f32, self.keys // 2), steps, 1, False)
+        steps = [(query, keys.descriptor(0, d)) for d, query in zip(range(0, self.size, 16), self.queries)]
+        return warpgroup.multiply(warpgroup.held(zeros(f32, self.keys // 2)), steps)
 
     def add_values(self, sums: Value, weights: Value, values: Tile) -> Value:
-        steps = [(own, values.at(0, 0, 16 * step)) for step, own in enumerate(self.as_operands(weights))]
-        return self.multiply(sums, steps, values.rows * 8, True)
-
-    def multiply(self, sums: Value, steps: list[tuple[Value, Pointer]], panel_stride: int, turned: bool) -> Value:
-        records = target().records
-        hold, instruction = (
-            records["hold"](f32, sums.lanes),
-            records["warpgroup_multiply"](self.dtype, 2 * sums.lanes, turned),
-        )
-        sums, operands = run(hold, sums), [run(records["hold"](self.dtype, 8), operand) for operand, _ in steps]
-        run("warpgroup_fence")
-        for operand, (_, start) in zip(operands, steps):
-            descriptor = (start.address.view(u64) >> 4 & 0x3FFF) | (1 << 62 | 64 << 32 | panel_stride << 16)
-            sums = run(instruction, sums, operand, descriptor)
-        run("warpgroup_commit")
-        return sums
+        steps = [(own, values.descriptor(16 * step)) for step, own in enumerate(self.as_operands(weights))]
+        return warpgroup.multiply(warpgroup.held(sums), steps, turned=True)

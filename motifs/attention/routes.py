@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from treadle.lang import DType, Target, bf16, f16, f32, ring_bytes, u8
+from treadle.lang.tiles import PANEL
 from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, AttentionTiling
-from treadle.motifs.attention.products import PANEL
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
 MOST_SPLITS = 128

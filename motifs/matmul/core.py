@@ -8,12 +8,14 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.graph import (
+    Arguments,
     Core,
     Group,
     Hook,
     IndexCheck,
     Lowering,
     Node,
+    Operand,
     Tensor,
     apply,
     current_graph,
@@ -63,9 +65,17 @@ class Matmul(Core):
             shapes.append(Packed(own.format, arrangement, self.shape[-1], plan.target.is_gpu, product(self.shape[:-2])))
         x, exact = first.inputs[0], first.options.precision == "exact"
         tokens = size_class(product(x.shape[:-1]), MOST_TOKENS)
-        problem = MatmulProblem(plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, len(self.shape) == 3)
+        chosen, probe = len(self.shape) == 3, plan.arguments(group)
+        copies = [self.copies(probe, tensor) for tensor in first.inputs[: 1 + self.plain]]
+        problem = MatmulProblem(plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, chosen, *copies)
         plan.routes.append(MATMUL.route(problem, first.options.route))
         Launches(group, plan, problem, plan.routes[-1]).add()
+
+    def copies(self, probe: Arguments, tensor: Tensor) -> bool:
+        if not probe.plan.target.has("warpgroup_multiply") or tensor.dtype.bits != 16 or self.shape[-1] % 8:
+            return False
+        term = probe.term(tensor, self.shape[-1])
+        return isinstance(term, Operand) and term.columns == ((0, 1),) and term.alignment == 16
 
 
 def arrangement_for(nodes: Sequence[Node]) -> InOrder | None:

@@ -32,12 +32,9 @@ from treadle.lang import (
 )
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.multipliers import DEPTH, MULTIPLIERS, PARTS, Multiplier, Widener
-from treadle.motifs.matmul.product import Epilogue, Product, ReadSums, Share
+from treadle.motifs.matmul.product import Epilogue, Product, ReadSums, Share, in_neighbourhoods
 from treadle.motifs.matmul.stages import PreparedStages
 from treadle.motifs.matmul.streams import stream, take_all
-
-#: Blocks visit this many tiles of tokens for each stretch of weights, which then comes from the cache.
-_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,8 @@ class MatrixMatmul:
         product, tiling = self.product, self.tiling
         each = tiling.waves_n * tiling.bands
         blocks = product.starts(each)[-1]
-        tile, block, split = self.place(blocks)
+        tile, place = in_neighbourhoods(block_index(), parameter(self.tiles).to(i32), blocks * tiling.splits)
+        block, split = place // tiling.splits, place % tiling.splits
         if not product.is_early:
             await_predecessor()
         matrix, used = product.tokens.tile(tile, tiling.tokens)
@@ -123,14 +121,6 @@ class MatrixMatmul:
                     Epilogue(segment, product.tokens, index * each, each, tile * tiling.tokens, used, read, 4).run(
                         batch
                     )
-
-    def place(self, blocks: int) -> tuple[Value, Value, Value]:
-        """This block's tile of slots, its place among the blocks of rows, and its split."""
-        size = _NEIGHBOURS * blocks * self.tiling.splits
-        group, within = block_index() // size, block_index() % size
-        width = smaller(parameter(self.tiles).to(i32) - group * _NEIGHBOURS, _NEIGHBOURS)
-        rest = within // width
-        return group * _NEIGHBOURS + within - rest * width, rest // self.tiling.splits, rest % self.tiling.splits
 
     def multiply(self, multiplier: Multiplier, share: Share, tile: Value, split: Value, factors: Pointer) -> None:
         tiling, prepared, source = self.tiling, self.activations, share.strips

@@ -11,6 +11,7 @@ from treadle.motifs.formats.weight import Packing
 from treadle.motifs.matmul import gpu_tilings
 from treadle.motifs.matmul.cpu import CpuMatmul, CpuTiling
 from treadle.motifs.matmul.forms import FloatRows
+from treadle.motifs.matmul.gpu_dense import DenseMatmul, DenseTiling
 from treadle.motifs.matmul.gpu_matrix import MatrixMatmul, MatrixTiling
 from treadle.motifs.matmul.gpu_vector import VectorMatmul, VectorTiling
 from treadle.motifs.matmul.multipliers import MULTIPLIERS, StageOrder
@@ -38,6 +39,8 @@ class Launches:
             self.sort(self.ids)
         if isinstance(self.tiling, MatrixTiling):
             return self.matrix(self.tiling)
+        if isinstance(self.tiling, DenseTiling):
+            return self.dense(self.tiling)
         problem, tiling = self.problem, self.tiling
         on_gpu = isinstance(tiling, VectorTiling)
         form = problem.row_form(gpu_tilings.vector_columns(problem, tiling) if on_gpu else problem.steps * problem.span)
@@ -127,28 +130,42 @@ class Launches:
         self.prepare(rows, slots)
         return rows
 
-    def matrix(self, tiling: MatrixTiling) -> None:
-        problem, plan, dtype = self.problem, self.plan, self.problem.operand_type
-        columns = gpu_tilings.matrix_turns(problem, tiling) * tiling.waves_k * tiling.splits * problem.span
-        slots, blocks = self.tiles * tiling.tokens, problem.blocks(tiling.waves_n * tiling.bands)
-        memory, factors, counters = (
-            plan.scratch(dtype, slots, columns),
-            plan.scratch(f32, slots),
-            plan.scratch(i32, self.tiles, blocks),
-        )
+    def prepared_stages(
+        self, multiplier: str, columns: int, counters: int = 0
+    ) -> Callable[[Arguments], PreparedStages]:
+        problem, dtype, slots = self.problem, self.problem.operand_type, self.tiles * self.slots
+        memory, factors = self.plan.scratch(dtype, slots, columns), self.plan.scratch(f32, slots)
+        arrivals = self.plan.scratch(i32, self.tiles, counters)
 
         def stages(arguments: Arguments) -> PreparedStages:
             return PreparedStages(
-                StageOrder(dtype, *MULTIPLIERS[tiling.multiplier][1:]),
-                tiling.tokens,
+                StageOrder(dtype, *MULTIPLIERS[multiplier][1:]),
+                self.slots,
                 problem.layouts[0].strip,
                 columns,
                 arguments.address(memory),
                 arguments.address(factors) if dtype is f16 and problem.input_type is not f16 else None,
-                (arguments.address(counters), blocks) if tiling.splits > 1 else None,
+                (arguments.address(arrivals), counters) if counters else None,
             )
 
         self.prepare(stages, slots)
+        return stages
+
+    def dense(self, tiling: DenseTiling) -> None:
+        problem = self.problem
+        stages = self.prepared_stages("wave", problem.steps * problem.span) if len(self.route.kernels) > 1 else None
+        arguments = self.plan.arguments(self.group)
+        x = stages(arguments) if stages else arguments.operand(self.x, problem.columns)
+        blocks = least(self.tiles * problem.blocks(tiling.bands), problem.target.processors)
+        counts = arguments.variable(self.tiles), arguments.variable(blocks)
+        schedule = DenseMatmul(self.route.family, self.product(arguments), tiling, problem.operand_type, x, *counts)
+        arguments.launch(schedule, blocks, "matmul")
+
+    def matrix(self, tiling: MatrixTiling) -> None:
+        problem, plan = self.problem, self.plan
+        columns = gpu_tilings.matrix_turns(problem, tiling) * tiling.waves_k * tiling.splits * problem.span
+        slots, blocks = self.tiles * tiling.tokens, problem.blocks(tiling.waves_n * tiling.bands)
+        stages = self.prepared_stages(tiling.multiplier, columns, blocks * (tiling.splits > 1))
         arguments = plan.arguments(self.group)
         partials = (
             arguments.address(plan.scratch(f32, slots, blocks * tiling.splits * tiling.rows))

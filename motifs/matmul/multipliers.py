@@ -17,6 +17,7 @@ from treadle.lang import (
     DType,
     Index,
     Pointer,
+    Tile,
     Value,
     across_lanes,
     f16,
@@ -27,8 +28,8 @@ from treadle.lang import (
     run,
     target,
     u32,
-    u64,
     variable,
+    warpgroup,
     zeros,
 )
 from treadle.motifs.formats import Dense
@@ -219,23 +220,18 @@ class WarpgroupMultiplier(WaveMultiplier):
     def multiply(
         self, strips: Sequence[Sequence[Strip]], wideners: Sequence[Sequence[Widener]], first: int, stage: Pointer
     ) -> None:
-        records, dtype = target().records, self.order.dtype
-        # The descriptor: the address, 1024 bytes from eight rows to the next eight, and the 128-byte swizzle.
-        descriptor = (stage.address.view(u64) >> 4 & 0x3FFF) | (1 << 62 | 64 << 32 | 1 << 16)
+        activations = Tile(stage.cast(self.order.dtype), self.tokens)
         for (sums,), band, widen in zip(self.sums, strips, wideners):
-            weights = [run(records["hold"](dtype, 8), own) for own in self.fragments(band, widen, first)]
-            run("warpgroup_fence")
-            for step, own in enumerate(weights):
-                sums.set(run(records["warpgroup_multiply"](dtype, self.tokens), sums, own, descriptor + 2 * step))
-            run("warpgroup_commit")
-            # An operand's registers must stay untouched until its wait. With one batch to a turn of the loop,
-            # the next batch would use the same ones.
-            run(records["warpgroup_await"](int(self.bands * band[0].layout.strip > DEPTH)))
+            steps = [
+                (own, activations.descriptor(0, 16 * i)) for i, own in enumerate(self.fragments(band, widen, first))
+            ]
+            sums.set(warpgroup.multiply(sums.get(), steps))
+            warpgroup.wait(int(self.bands * band[0].layout.strip > DEPTH))
 
     def results(self) -> Iterator[tuple[Index, Index, Value, Value | bool]]:
-        run(target().records["warpgroup_await"](0))
+        warpgroup.wait()
         for (sums,) in self.sums:
-            sums.set(run(target().records["hold"](f32, sums.lanes), sums))
+            sums.set(warpgroup.held(sums.get()))
         return super().results()
 
 

@@ -22,6 +22,9 @@ class MatmulProblem:
     #: The weight is a plain array, and each row chooses its own matrix of a stack.
     plain: bool
     chosen: bool
+    #: Whether the input, and the weights, are in memory as aligned runs of 16 bytes that can be copied as they are.
+    input_copies: bool = False
+    weights_copy: bool = True
 
     def __str__(self) -> str:
         weights = ", ".join(f"{s.format}[{s.arrangement.rows * s.arrangement.weights}]" for s in self.shapes)

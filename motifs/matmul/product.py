@@ -16,9 +16,12 @@ from treadle.lang import (
     choose_pointer,
     f32,
     i64,
+    lane_index,
     loop,
     pointer,
     select,
+    smaller,
+    target,
     thread_index,
     u8,
     when,
@@ -140,10 +143,10 @@ class Epilogue:
             with when(exists):
                 at.run(self.segment.sinks)
 
-    def run(self, batch: int = 1) -> None:
-        """Each thread of the block keeps `batch` places in flight."""
-        threads = block_threads()
-        for first in loop(thread_index(), self.used * self.across, threads * batch):
+    def run(self, batch: int = 1, by_wave: bool = False) -> None:
+        """Each thread of the block, or of one wave, keeps `batch` places in flight."""
+        me, threads = (lane_index(), target().wave) if by_wave else (thread_index(), block_threads())
+        for first in loop(me, self.used * self.across, threads * batch):
             places = [self.place(first + index * threads, batch > 1) for index in range(batch)]
             for at, _ in places if batch > 1 else ():
                 at.read_for(self.segment.sinks)
@@ -168,3 +171,10 @@ def _either(condition: Value, a: Share, b: Share) -> Share:
     )
     strips = PackedStrips(first.layout, first.steps, choose_pointer(condition, first.memory, second.memory), magnitudes)
     return Share(strips, select(condition, a.index, b.index), select(condition, a.bands, b.bands))
+
+
+def in_neighbourhoods(work: Value, tiles: Value, blocks: int, neighbours: int = 8) -> tuple[Value, Value]:
+    """The tile of slots and the block of rows that a work item is. Neighbours share weights, through the cache."""
+    group, within = work // (neighbours * blocks), work % (neighbours * blocks)
+    width = smaller(tiles - group * neighbours, neighbours)
+    return group * neighbours + within % width, within // width

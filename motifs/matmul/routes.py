@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
-from treadle.motifs.matmul import cpu_tilings, gpu_tilings
+from treadle.motifs.matmul import cpu_tilings, dense_tilings, gpu_tilings
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
@@ -81,5 +82,16 @@ MATMUL: RouteTable[MatmulProblem] = RouteTable(
             "skinny_matrix", "stages", "published", _on(_skinny(lambda p: gpu_tilings.matrix(p, True)), None), "skinny"
         ),
         Edge("tiled_matrix", "stages", "published", _on(lambda p: gpu_tilings.matrix(p, False), None), "tiled"),
+        *(
+            Edge(
+                f"{family}_{name}",
+                source,
+                "published",
+                _on(wrap(partial(dense_tilings.offers, skinny=family == "skinny", direct=name == "direct")), None),
+                family,
+            )
+            for name, source in (("direct", "input"), ("dense", "stages"))
+            for family, wrap in (("skinny", _skinny), ("tiled", lambda offers: offers))
+        ),
     ],
 )

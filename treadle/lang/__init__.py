@@ -1,5 +1,6 @@
 """The kernel language: plain Python functions over traced values. See docs/language.md."""
 
+from treadle.lang import warpgroup
 from treadle.lang.bytewise import ByteSum, byte_bias, look_up
 from treadle.lang.chip import Instruction, Matrix, Target
 from treadle.lang.control import leave, loop, otherwise, repeat, when
@@ -39,7 +40,7 @@ from treadle.lang.math import (
     trunc,
 )
 from treadle.lang.memory import Pointer, borrowed_shared, call, choose_pointer, parameter, pointer, pointer_at, shared
-from treadle.lang.rings import gathering_ring, ring, ring_bytes
+from treadle.lang.rings import ProducedRing, gathering_ring, ring, ring_bytes
 from treadle.lang.threads import (
     across_lanes,
     across_threads,
@@ -55,6 +56,7 @@ from treadle.lang.threads import (
     wave_barrier,
     wave_index,
 )
+from treadle.lang.tiles import Tile
 from treadle.lang.tracing import target, trace
 from treadle.lang.types import DType, bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from treadle.lang.value import Index, Number, Value, Variable, as_value, constant, in_order, join, run, variable, zeros

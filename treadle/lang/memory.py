@@ -137,6 +137,16 @@ def shared(dtype: DType, elements: int, alignment: int = 64) -> Pointer:
     return Pointer(emit("shared", (shared_address, 1), detail=(start, size)), dtype)
 
 
+def lasting_shared(dtype: DType, elements: int) -> Pointer:
+    """Shared memory that is never handed out again, even if it is taken inside `borrowed_shared`.
+
+    Signals need it: the hardware keeps their state aside, and may write it back over whatever has replaced them.
+    """
+    memory = Pointer(emit("shared", (shared_address, 1), detail=(0, elements * dtype.size)), dtype)
+    current().lasting.append(current().blocks[-1].statements[-1])
+    return memory
+
+
 @contextmanager
 def borrowed_shared() -> Iterator[None]:
     """Shared memory taken inside is handed out again afterwards. Put a barrier between the two uses."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from treadle.lang.control import loop, when
 from treadle.lang.math import smaller
-from treadle.lang.memory import Pointer, shared
+from treadle.lang.memory import Pointer, lasting_shared, shared
 from treadle.lang.threads import barrier, block_threads, lane_index, thread_index, wave_barrier, wave_index
 from treadle.lang.tracing import target
 from treadle.lang.types import u8, u32, u64
@@ -51,14 +51,14 @@ class Ring:
         self.source, self.steps, self.size, self.slots, self.per_wave = source, steps, size, slots, per_wave
         self.team = target().wave if per_wave else block_threads()
         self.member = lane_index() if per_wave else thread_index()
+        self.teams = block_threads() // self.team
         self.allocate()
 
     def allocate(self) -> None:
-        self.buffers = self._own(self.slots * self.size, alignment=1024)
+        self.buffers = self._own(shared(u8, self.teams * self.slots * self.size, 1024), self.slots * self.size)
 
-    def _own(self, size: int, alignment: int = 64) -> Pointer:
-        memory = shared(u8, block_threads() // self.team * size, alignment)
-        return memory + wave_index() * size if self.per_wave else memory
+    def _own(self, memory: Pointer, each: int) -> Pointer:
+        return memory + wave_index() * each if self.per_wave else memory
 
     def start(self) -> None:
         """Asks for the first steps."""
@@ -94,27 +94,43 @@ class Ring:
             yield offset, start + 16 * self.team <= self.size or offset < self.size
 
 
-class BulkRing(Ring):
-    """One thread hands whole steps to the copy engine, and signals in shared memory say when slots fill and drain."""
+class SignalledRing(Ring):
+    """Signals in shared memory say when each slot fills and drains, so that waves need not keep in step."""
+
+    def create_signals(self, fillers: int, drainers: int) -> None:
+        count = self.slots * (2 if drainers else 1)
+        self.filled = self._own(lasting_shared(u64, self.teams * count), count)
+        self.drained = self.filled + self.slots
+        with when(self.member == 0):
+            for signal in range(count):
+                run("create_signal", (self.filled + signal).address, fillers if signal < self.slots else drainers)
+        self.meet()
+
+    def wait(self, signals: Pointer, step: Value) -> None:
+        run("await_signal", (signals + self.slot(step)).address, step.to(u32) // self.slots & 1)
+
+    def arrive(self, signals: Pointer, step: Value) -> None:
+        """One lane speaks for its wave."""
+        wave_barrier()
+        with when(lane_index() == 0):
+            run("arrive", (signals + self.slot(step)).address)
+
+    def acquire(self, step: Value) -> Pointer:
+        self.wait(self.filled, step)
+        return self.buffer(step)
+
+
+class BulkRing(SignalledRing):
+    """One thread hands whole steps to the copy engine."""
 
     def allocate(self) -> None:
         super().allocate()
-        self.filled = self._own(16 * self.slots).cast(u64)
-        self.drained = self.filled + self.slots
-        with when(self.member == 0):
-            for slot in range(self.slots):
-                run("create_signal", (self.filled + slot).address, 1)
-                if not self.per_wave:
-                    run("create_signal", (self.drained + slot).address, self.team // target().wave)
-        self.meet()
+        self.create_signals(1, 0 if self.per_wave else self.team // target().wave)
 
     def request(self, step: Value) -> None:
         signal = (self.filled + self.slot(step)).address
         run("expect_bytes", signal, self.size)
         run("copy_bulk", self.buffer(step).address, self.source(step, 0).address, self.size, signal)
-
-    def wait(self, signals: Pointer, step: Value) -> None:
-        run("await_signal", (signals + self.slot(step)).address, step.to(u32) // self.slots & 1)
 
     def start(self) -> None:
         with when(self.member == 0):
@@ -122,20 +138,50 @@ class BulkRing(Ring):
                 with when(step < self.steps):
                     self.request(step)
 
-    def acquire(self, step: Value) -> Pointer:
-        self.wait(self.filled, step)
-        return self.buffer(step)
-
     def release(self, step: Value) -> None:
-        wave_barrier()
-        if not self.per_wave:
-            with when(lane_index() == 0):
-                run("arrive", (self.drained + self.slot(step)).address)
+        if self.per_wave:
+            wave_barrier()
+        else:
+            self.arrive(self.drained, step)
             step = step - 1  # Refilling the slot before this one seldom has to wait for a slower wave.
         with when((self.member == 0) & (step >= 0) & (step + self.slots < self.steps)):
             if not self.per_wave:
                 self.wait(self.drained, step)
             self.request(step + self.slots)
+
+
+class ProducedRing(SignalledRing):
+    """The block's last `producers` waves fill it, for as long as they like, and the others use it.
+
+    Producers call `produce` for each step and then `finish`. A user may hold two steps at once.
+    """
+
+    def __init__(self, size: int, slots: int, producers: int) -> None:
+        super().__init__(lambda step, offset: None, as_value(0), size, slots, False)
+        self.in_flight = slots - 2
+        self.create_signals(producers, self.team // target().wave - producers)
+
+    def produce(self, step: Value, pieces: Callable[[Pointer], Iterable[tuple[Pointer, Pointer]]]) -> None:
+        """`pieces(buffer)` gives this thread's copies of 16 bytes, as (destination, source)."""
+        with when(step >= self.slots):
+            self.wait(self.drained, step - self.slots)
+        for destination, source in pieces(self.buffer(step)):
+            run("copy_async", destination.address, source.address)
+        run("commit_copies")
+        self._announce(step + 1, self.in_flight)
+
+    def finish(self, steps: Value) -> None:
+        for pending in reversed(range(self.in_flight)):
+            self._announce(steps, pending)
+
+    def _announce(self, issued: Value, pending: int) -> None:
+        run(target().records["await_copies"](pending))
+        with when(issued > pending):
+            run("publish_to_copy_engine")
+            self.arrive(self.filled, issued - pending - 1)
+
+    def release(self, step: Value) -> None:
+        self.arrive(self.drained, step)
 
 
 class AsyncRing(Ring):

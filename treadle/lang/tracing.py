@@ -11,7 +11,7 @@ from itertools import count
 
 from treadle.errors import TraceError
 from treadle.lang.chip import Target
-from treadle.lang.ir import Block, Kernel, Line
+from treadle.lang.ir import Block, Kernel, Line, Statement
 
 _HERE = tuple(os.path.join(os.path.dirname(os.path.dirname(__file__)), part, "") for part in ("lang", "graph"))
 _state = threading.local()
@@ -23,6 +23,7 @@ class Trace:
         self.blocks: list[Block] = [kernel.body]
         self.numbers = count()
         self.shared_in_use = 0
+        self.lasting: list[Statement] = []
 
     @property
     def is_looping(self) -> bool:
@@ -52,6 +53,9 @@ def trace(name: str, body: Callable[[], None], target: Target, threads: int = 1,
         _state.trace = outer
     if len(recording.blocks) > 1:
         raise TraceError(f"{name}: Python's break or return left a run-time loop; use `when` or `leave` instead")
+    for statement in recording.lasting:  # These go above everything that is reused.
+        statement.detail = (kernel.shared_bytes + -kernel.shared_bytes % 16, statement.detail[1])
+        kernel.shared_bytes = sum(statement.detail)
     if kernel.shared_bytes > target.shared_bytes:
         raise TraceError(
             f"{name} needs {kernel.shared_bytes} bytes of shared memory, and {target.name} has {target.shared_bytes}"

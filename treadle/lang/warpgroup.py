@@ -1,0 +1,34 @@
+"""Hopper's asynchronous matrix instruction, which four waves issue together.
+
+A batch's operands and sums must stay untouched until its `wait`. So a loop whose turns each issue one batch must
+wait for it in the same turn: the next turn would put its operands in the same registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from treadle.lang.tracing import target
+from treadle.lang.value import Value, run
+
+
+def held(value: Value) -> Value:
+    """The same value. Work that makes it stays before this point, and work that uses it stays after."""
+    same: Value = run(target().records["hold"](value.dtype, value.lanes), value)
+    return same
+
+
+def multiply(sums: Value, steps: Sequence[tuple[Value, Value]], turned: bool = False) -> Value:
+    """Starts a batch. Each step is a wave's 16 x 16 operand, and the descriptor of the other in shared memory."""
+    operands = [held(operand) for operand, _ in steps]
+    instruction = target().records["warpgroup_multiply"](operands[0].dtype, 2 * sums.lanes, turned)
+    run("warpgroup_fence")
+    for operand, (_, descriptor) in zip(operands, steps):
+        sums = run(instruction, sums, operand, descriptor)
+    run("warpgroup_commit")
+    return sums
+
+
+def wait(pending: int = 0) -> None:
+    """Waits until at most `pending` batches are unfinished."""
+    run(target().records["warpgroup_await"](pending))
