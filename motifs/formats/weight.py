@@ -109,7 +109,8 @@ class Packing:
     def __call__(self, device: Device, first: Weight, second: Weight | None = None) -> Buffer:
         key = (device, self._key, second and id(second))
         if key not in first.packed:
-            first.packed[key] = self._pack(device, [first, second] if second else [first])
+            # If two threads pack at once, the first copy stays: a kernel may be reading it already.
+            first.packed.setdefault(key, self._pack(device, [first, second] if second else [first]))
             if second is not None:
                 weakref.finalize(second, _forget, weakref.ref(first), key)
         return first.packed[key]
