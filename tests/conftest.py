@@ -1,0 +1,45 @@
+"""The devices that tests run on. TREADLE_TEST_DEVICES replaces the list, as in `cuda` or `cpu,sim:gfx1151`."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from treadle.runtime import device as runtime
+
+# Asking a driver would start it, and it would then be useless in the processes that other tests fork.
+_PRESENT = [kind for kind, node in (("cuda", "/dev/nvidiactl"), ("hip", "/dev/kfd")) if Path(node).exists()]
+_ASKED = [name for name in os.environ.get("TREADLE_TEST_DEVICES", "").split(",") if name]
+DEVICES = _ASKED or ["cpu", "cpu:portable", "sim:sm_90", "sim:sm_80", "sim:gfx942", *_PRESENT]
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """Each device, for what depends on the chip."""
+    return request.param
+
+
+@pytest.fixture(params=_ASKED or ["cpu", "sim:sm_90", *_PRESENT])
+def kind_of_device(request):
+    """One CPU, one simulated GPU and each real one, for what depends only on the kind."""
+    return request.param
+
+
+@pytest.fixture
+def cuda():
+    if "cuda" not in DEVICES:
+        pytest.skip("needs an NVIDIA GPU")
+    return "cuda"
+
+
+@pytest.fixture
+def loaded(monkeypatch):
+    """The names of the kernels that a device meets for the first time during the test."""
+    names, trace = [], runtime.trace_schedule
+
+    def recording(schedule, target):
+        names.append(schedule.name)
+        return trace(schedule, target)
+
+    monkeypatch.setattr(runtime, "trace_schedule", recording)
+    return names

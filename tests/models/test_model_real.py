@@ -1,0 +1,53 @@
+"""A real model, which is downloaded once, and `treadle run`."""
+
+import pytest
+import torch
+import transformers
+from oracle import assert_close
+
+import treadle
+from treadle.cli import main
+from treadle.models import hub
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return hub.fetch(NAME)
+    except treadle.InputError as error:
+        pytest.skip(str(error))
+
+
+def run(capsys, *arguments):
+    with pytest.raises(SystemExit) as ended:
+        main(["run", *arguments])
+    return ended.value.code, *capsys.readouterr()
+
+
+def test_unquantised_logits_match_transformers(folder):
+    model = treadle.load_model(NAME, "cpu")
+    tokens = model.tokenizer.chat([{"role": "user", "content": QUESTION}])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    assert_close(model.logits(tokens), reference(torch.tensor([tokens])).logits[0].detach(), 1e-4)
+
+
+def test_run_answers(folder, capsys):
+    status, reply, progress = run(capsys, NAME, QUESTION, "--quantize", "q8_0", "--max-tokens", "20")
+    assert status == 0 and "Paris" in reply and "Loading" in progress and "Loading" not in reply
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.gguf", "Hi"], "missing.gguf does not exist"),
+        ([NAME, "Hi", "--top-k", "5"], "--temperature"),
+        ([NAME, "Hi", "--max-tokens", "-1"], "--max-tokens"),
+        ([NAME, "Hi", "--device", "tpu"], "unknown device 'tpu'"),
+    ],
+)
+def test_run_refuses_briefly(capsys, arguments, message):
+    status, reply, error = run(capsys, *arguments)
+    assert (status, reply) == (2, "") and message in error and len(error.splitlines()) <= 2
