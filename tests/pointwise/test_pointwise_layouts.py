@@ -8,6 +8,7 @@ import pytest
 
 import treadle
 from treadle import Spec, ops
+from treadle.lang import i64
 from treadle.runtime import open_device, trace_schedule
 from treadle.suite.guarded import LAYOUTS, Guarded
 from treadle.targets import Module, find_target
@@ -118,3 +119,12 @@ def test_a_gpu_moves_16_bytes_at_a_time(first, second):
     before_a_store = assembly.split("st.global")
     assert max(len(re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)", part)) for part in before_a_store) >= 2
     assert re.search(r"st\.global\.(v4\.b32|v2\.b64)", assembly) and not re.search(r"(div|rem)\.[su]64", assembly)
+
+
+@pytest.mark.parametrize("width", [56, 49])
+def test_a_gpus_64_bit_indices_on_a_shape_that_can_be_simulated(monkeypatch, width):
+    (launch,) = ops.pointwise.plan("sub", Spec((2**16, 1), "i8"), Spec((2**15,), "i8"), target="sm_90").launches
+    assert launch.schedule.index is i64
+    monkeypatch.setattr("treadle.motifs.rows.core.i32", i64)
+    a, b = np.arange(3000.0 * width, dtype="f4").reshape(30, 100, width), np.arange(100, dtype="f4")[:, None]
+    np.testing.assert_array_equal(treadle.op(ops.pointwise)("sub", a, b, device="sim:sm_90"), a - b)

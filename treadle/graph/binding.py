@@ -134,7 +134,7 @@ class Binding:
     def aliasing(self, addresses: list[int]) -> Aliasing:
         """How the arrays that are written share memory with the others."""
         spans = [(address + low, address + high) for address, (low, high) in zip(addresses, self.spans)]
-        twins = {}
+        twins: dict[int, int] = {}
         for slot in self.written:
             start, end = spans[slot]
             for other in (
