@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.graph import Tensor, elementwise
+from treadle.graph import Tensor, elementwise, kept
 from treadle.motifs.activations import PAIR, UNARY, find_function
 from treadle.motifs.checks import float_tensor, shaped
 from treadle.motifs.matmul import project
@@ -36,7 +36,7 @@ def _for_each_choice(x: Any, ids: Any) -> Tensor:
     x, ids = float_tensor(x, "x", 2, 3), index_tensor(ids, "ids")
     if ids.ndim != 2 or x.shape[0] != ids.shape[0] or (x.ndim == 3 and x.shape[1] != ids.shape[1] and x.shape[1] != 1):
         raise InputError(f"x is {x} and ids {ids}; they must be [T, K] or [T, U, K], and [T, U]")
-    return (x[:, None] if x.ndim == 2 else x).broadcast_to((*ids.shape, x.shape[-1]))
+    return (kept(x)[:, None] if x.ndim == 2 else x).broadcast_to((*ids.shape, x.shape[-1]))
 
 
 @op
@@ -76,9 +76,9 @@ def matmul_selected(
     """matmul(x, w, ...)[rows], computing only those rows. `residual` has a row for each row of x [M, K]."""
     x = float_tensor(x, "x", 2)
     chosen = project(gather(x, rows, "rows"), w)
-    kept = (
+    skip = (
         None
         if residual is None
         else gather(shaped(residual, "residual", (x.shape[0], chosen.shape[-1]), exactly=True), rows)
     )
-    return finish(chosen, bias, kept, activation).astype(x.dtype)
+    return finish(chosen, bias, skip, activation).astype(x.dtype)

@@ -191,6 +191,24 @@ def _dependent_launches(device: Device, random: np.random.Generator) -> None:
     np.testing.assert_array_equal(found, start + launches)
 
 
+def _set_registers(device: Device, random: np.random.Generator) -> None:
+    """One group of waves takes the registers that another gives up, and both keep their values."""
+    source = _random(random, i32, (384,))
+    found = np.zeros_like(source)
+
+    def body() -> None:
+        value, record = _own("source", i32, 1).load(), device.target.records["set_registers"]
+        with lang.when(lang.wave_index() < 4):
+            lang.run(record(88, False))
+            _own("out", i32, 1).store(value)
+        with lang.otherwise():
+            lang.run(record(208, True))
+            _own("out", i32, 1).store(value + 1)
+
+    launch(device, body, 384, source=source, out=found)
+    np.testing.assert_array_equal(found, source + (np.arange(384) >= 128))
+
+
 def _harmless(word: str, device: Device, random: np.random.Generator) -> None:
     """A hint: the kernel must run on past it."""
     source = _random(random, i32, (device.target.wave,))
@@ -218,6 +236,7 @@ _CHECKS: dict[str, Check] = {
     # The manuals allow two units in the last place, and NumPy's own result may be one off.
     "exp2": partial(_plain, "exp2", limit=lambda x: x * 19 - 30, tolerance=3 * 2.0**-23),
     "hold": _hold,
+    "set_registers": _set_registers,
     "load_matrices": _load_matrices,
     "pause": partial(_harmless, "pause"),
     **_for_each(_async_ring, "copy_async commit_copies await_copies"),

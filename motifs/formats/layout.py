@@ -126,7 +126,8 @@ def layout_of(format: Format, on_gpu: bool) -> Layout:
     if isinstance(format, Dense):
         layout, size = Layout(format, 4 if on_gpu else 1, 16, ()), 16 * 8 * format.size
         strings: list[list[Bit]] = [[(part * size + bit, False) for bit in range(size)] for part in range(layout.parts)]
-        layout.add(strings, 16 if on_gpu else format.size)
+        # On a GPU, a tile of 16-bit weights is plainly row after row, as the matrix units also read it.
+        layout.add(strings, (32 if format.size == 2 else 16) if on_gpu else format.size)
     else:
         assert isinstance(format, Quantised)
         # Masking alternate bytes of a word then gives a GPU two neighbouring weights as a pair of halves.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.graph import Operand
 from treadle.lang import (
@@ -57,7 +58,9 @@ class DenseTiling:
     tokens: int
     bands: int
     slots: int
-    producers: int = 2
+    #: The columns in a step.
+    depth: int = PANEL
+    producers = 4
 
     @property
     def rows(self) -> int:
@@ -75,14 +78,15 @@ class DenseTiling:
 
     @property
     def step_bytes(self) -> int:
-        return 2 * PANEL * (self.tokens + self.rows)
+        return 2 * self.depth * (self.tokens + self.rows)
 
     @property
     def staging_bytes(self) -> int:
         return 4 * self.tokens * (self.chunk + 4)
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.tokens} persistent, {self.consumers}+{self.producers} waves, {self.slots} slots"
+        waves = f"{self.consumers}+{self.producers} waves"
+        return f"{self.rows}x{self.tokens} persistent, {waves}, {self.slots} slots of {self.depth}"
 
 
 @dataclass(frozen=True)
@@ -106,30 +110,39 @@ class DenseMatmul:
         return self.product.segments[0].shape.columns
 
     def body(self) -> None:
-        tiling, steps = self.tiling, -(-self.columns // PANEL)
+        tiling, steps = self.tiling, -(-self.columns // self.tiling.depth)
         ring, taken = ProducedRing(tiling.step_bytes, tiling.slots, tiling.producers), variable(0)
         staging = shared(f32, tiling.staging_bytes // 4)
         if self.product.is_early:
             self.prefetch_first_weights()
         await_predecessor()
         with when(wave_index() >= tiling.consumers):
+            self.keep_registers(88)
             for tile, block, matrix, used in self.work():
                 for share in self.product.each_format(block, tiling.bands, matrix):
                     for step in loop(steps):
-                        ring.produce(taken + step, lambda buffer: self.pieces(buffer, share, tile, used, step))
+                        ring.produce(taken + step, partial(self.pieces, share, tile, used, step))
                 taken += steps
             ring.finish(taken.get())
         with otherwise():
+            self.keep_registers(208)
             for tile, block, _, used in self.work():
                 sums = variable(zeros(f32, tiling.rows // 2))
                 for step in loop(steps):
-                    self.multiply(sums, ring.acquire(taken + step).cast(self.dtype), step)
+                    data = ring.acquire(taken + step)
+                    self.multiply(sums, data, step, 0)
                     with when(step > 0):
                         ring.release(taken + step - 1)
+                    self.multiply(sums, data, step, tiling.depth // 2)
                 warpgroup.wait()
                 taken += steps
                 ring.release(taken - 1)
                 self.finish(warpgroup.held(sums.get()), staging, tile, block, used)
+
+    def keep_registers(self, count: int) -> None:
+        """Twelve waves start with 168 registers each, which is too few for the widest sums."""
+        if self.threads == 384 and self.tiling.rows > 192:
+            run(target().records["set_registers"](count, count > 168))
 
     def work(self) -> Iterator[tuple[Value, Value, Index, Value]]:
         """This block's tiles: of slots and of rows, their matrix, and how many slots are used."""
@@ -148,38 +161,52 @@ class DenseMatmul:
         _, block = in_neighbourhoods(block_index(), parameter(self.tiles).to(i32), blocks, 16)
         for share in self.product.each_format(block, self.tiling.bands, 0):
             for item in loop(thread_index(), min(_EARLY_BYTES // 128, rows * self.columns // PANEL), self.threads):
-                self.weights_at(share, item % rows, item // rows * PANEL + item % 2 * 8).prefetch()
+                self.weights_at(share, item % rows, item // rows * PANEL).prefetch()
 
     def pieces(
-        self, buffer: Pointer, share: Share, tile: Value, used: Value, step: Value
+        self, share: Share, tile: Value, used: Value, step: Value, buffer: Pointer
     ) -> Iterator[tuple[Pointer, Pointer]]:
         """A step is a tile of weights and then one of the input. Rows past the last repeat it."""
         tiling, member = self.tiling, thread_index() - 32 * self.tiling.consumers
-        operands, own_row, place = Tile(buffer.cast(self.dtype), 0), member // 8, member % 8 * 8
-        for first in range(0, tiling.rows + tiling.tokens, 4 * tiling.producers):
-            row, column = own_row + (first if first < tiling.rows else first - tiling.rows), step * PANEL + place
-            if first < tiling.rows:
-                source = self.weights_at(share, row, column)
-            elif isinstance(self.x, PreparedStages):
-                source = self.x.order.address(self.x.stage(tile, step), row, place)
-            else:
-                start = self.x.address(self.product.tokens.row(tile * tiling.tokens + smaller(row, used - 1)))
-                source = start + (column if self.columns % PANEL == 0 else smaller(column, self.columns - 8))
-            yield operands.at(own_row, place, first), source
+        weights, inputs = self.operands(buffer)
+        own_row, place, together = member // 8, member % 8 * 8, 4 * tiling.producers
+        for panel in range(tiling.depth // PANEL):
+            column = step * tiling.depth + panel * PANEL + place
+            column = smaller(column, self.columns - 8) if self.columns % tiling.depth else column
+            for first in range(0, tiling.rows, together):
+                yield weights.at(own_row, place, first, panel), self.weights_at(share, own_row + first, column)
+            for first in range(0, tiling.tokens, together):
+                if isinstance(self.x, PreparedStages):
+                    source = self.x.order.address(self.x.stage(tile, column // PANEL), own_row + first, column % PANEL)
+                else:
+                    slot = tile * tiling.tokens + smaller(own_row + first, used - 1)
+                    source = self.x.address(self.product.tokens.row(slot)) + column
+                yield inputs.at(own_row, place, first, panel), source
 
-    def multiply(self, sums: Variable, data: Pointer, step: Value) -> None:
-        """Two batches a step, so that one's operands are loaded while the other runs."""
-        weights, inputs = Tile(data, self.tiling.rows), Tile(data + self.tiling.rows * PANEL, self.tiling.tokens)
-        row, side = (wave_index() * WAVE_TOKENS + lane_index() % 16) % self.tiling.tokens, lane_index() // 16 * 8
-        for half in (0, 32):
-            batch = []
-            for depth in (half, half + 16):
-                operand = run(target().records["load_matrices"](False), inputs.at(row, depth + side).address)
-                if self.columns % PANEL:  # Columns past the last repeat earlier ones, which must not count.
-                    operand = select(step * PANEL + depth + constant([0, 0, 8, 8], i32) < self.columns, operand, 0)
-                batch.append((operand.view(self.dtype), weights.descriptor(0, depth)))
-            sums.set(warpgroup.multiply(sums.get(), batch))
-            warpgroup.wait(1)
+    def operands(self, buffer: Pointer) -> tuple[Tile, Tile]:
+        tiling, start = self.tiling, buffer.cast(self.dtype)
+        return Tile(start, tiling.rows), Tile(start + tiling.rows * tiling.depth, tiling.tokens)
+
+    def multiply(self, sums: Variable, data: Pointer, step: Value, first: int) -> None:
+        """Starts on half a step, and waits for the half before it. So one's operands load while the other runs."""
+        weights, inputs = self.operands(data)
+        row, side = (
+            (thread_index() // 32 * WAVE_TOKENS + lane_index() % 16) % self.tiling.tokens,
+            lane_index() // 16 * 8,
+        )
+        batch = []
+        for depth in range(first, first + self.tiling.depth // 2, 16):
+            operand = run(
+                target().records["load_matrices"](False),
+                inputs.at(row, depth % PANEL + side, 0, depth // PANEL).address,
+            )
+            if self.columns % self.tiling.depth:  # Columns past the last repeat earlier ones, which must not count.
+                operand = select(
+                    step * self.tiling.depth + depth + constant([0, 0, 8, 8], i32) < self.columns, operand, 0
+                )
+            batch.append((operand.view(self.dtype), weights.descriptor(0, depth)))
+        sums.set(warpgroup.multiply(sums.get(), batch))
+        warpgroup.wait(1)
 
     def finish(self, sums: Value, staging: Pointer, tile: Value, block: Value, used: Value) -> None:
         """Each wave passes its sums through its own shared memory, a chunk at a time."""

@@ -165,6 +165,7 @@ class MatrixMatmul:
             )
 
         own_stages = tiling.stages // tiling.waves_k
+        multiplier.settle()
         for turn in loop(turns):
             with take_all(weights, turn) as strips:
                 for first in range(0, stages, own_stages):
@@ -176,6 +177,7 @@ class MatrixMatmul:
                         )
                     with when(not multiplier.lag or step > 0):
                         activations.release(step - multiplier.lag)
+        multiplier.settle()
 
     def gather_sums(self, multiplier: Multiplier) -> Pointer:
         """Puts every wave's sums where the rings were."""

@@ -126,11 +126,11 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
         held = 2 * bands * problem.tile_bytes // (4 * target.wave)
         held *= 64 // target.wave if matrix is None else matrix.slots("a") * target.wave // (TILE_ROWS * matrix.depth)
         held = 8 * bands if target.has("copy_bulk") and not problem.plain else held
-        registers = min(target.registers, (1 << 16) // (threads * residency) + 8)
+        registers = min(target.registers, (1 << 16) // (-(-threads // 128) * 128 * residency) // 8 * 8)
         if not target.has("copy_async"):  # The next step of activations waits in registers.
             step = tokens * STAGE_COLUMNS * problem.operand_type.size * (stages * waves_k if skinny else 1)
             held += step // (4 * threads) + (4 * max(sums - 32, 0) if matrix is None else bands * matrix.slots("b"))
-        if threads > _MOST_THREADS or sums + held + 16 * bands + 40 > registers:
+        if threads > _MOST_THREADS or sums + held + (32 if multiplier == "warpgroup" else 16) * bands + 32 > registers:
             continue
         if (
             (matrix and tokens % matrix.columns)

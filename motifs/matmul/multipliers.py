@@ -130,6 +130,9 @@ class Multiplier:
         """Adds the products of columns `first` to `first + 16` of each band's strips."""
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Comes before and after a run of `multiply`, in the same branch."""
+
     def results(self) -> Iterator[tuple[Index, Index, Value, Value | bool]]:
         """Each sum that this lane holds: its row from the first band, its token, itself, and whether to store it."""
         raise NotImplementedError
@@ -228,11 +231,10 @@ class WarpgroupMultiplier(WaveMultiplier):
             sums.set(warpgroup.multiply(sums.get(), steps))
             warpgroup.wait(int(self.bands * band[0].layout.strip > DEPTH))
 
-    def results(self) -> Iterator[tuple[Index, Index, Value, Value | bool]]:
+    def settle(self) -> None:
         warpgroup.wait()
         for (sums,) in self.sums:
             sums.set(warpgroup.held(sums.get()))
-        return super().results()
 
 
 #: By name: the multiplier, and the order of its stages.

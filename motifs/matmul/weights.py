@@ -31,10 +31,8 @@ class PackedStrips:
 
     def piece(self, row: Index, column: Index) -> Pointer:
         """Where eight neighbouring 16-bit weights of a dense format lie."""
-        layout, (low, high) = self.layout, self.layout.sections[0].units
-        strip = row % TILE_ROWS * layout.parts + column % layout.span // layout.strip
-        within = low.start + column // 8 % 2 * (high.start - low.start) + strip * low.size
-        return self.tile(row // TILE_ROWS, 0) + within + column // layout.span * layout.tile_bytes
+        tile, span = self.tile(row // TILE_ROWS, column // self.layout.span), self.layout.span
+        return tile + 2 * (row % TILE_ROWS * span + column % span)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +55,7 @@ class PlainStrips:
 
     def piece(self, row: Index, column: Index) -> Pointer:
         row = as_value(smaller(row, self.rows - 1)).to(i64) + self.first_row
-        return self.operand.address(row) + (column if self.columns % 64 == 0 else smaller(column, self.columns - 8))
+        return self.operand.address(row) + column
 
     def _run(self, row: Index, column: Index, count: int) -> Value:
         lanes = math.gcd(count, self.columns, self.operand.grain)

@@ -88,7 +88,12 @@ class Cuda(Gpu):
 
     def link(self, module: Module, binary: bytes) -> Any:
         self.enter()
-        loaded = _checked(driver.cuModuleLoadData(binary + b"\0"))
+        log, option = bytearray(2000), driver.CUjit_option
+        options = [option.CU_JIT_ERROR_LOG_BUFFER, option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
+        try:
+            loaded = _checked(driver.cuModuleLoadDataEx(binary + b"\0", 2, options, [log, len(log)]))
+        except DeviceError as error:
+            raise DeviceError(f"{module.name}: {error}. {log.rstrip(bytes(1)).decode()}") from None
         function = _checked(driver.cuModuleGetFunction(loaded, module.name.encode()))
         attributes = driver.CUfunction_attribute
         _checked(

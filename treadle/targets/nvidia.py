@@ -178,7 +178,14 @@ def _hold(dtype: DType, lanes: int) -> Instruction:
     return Instruction("hold", Assembly("", in_place=True), (held,), held, lambda machine, value: value, effects=True)
 
 
+@cache
+def _set_registers(count: int, more: bool) -> Instruction:
+    """Four waves give up registers, or wait to get those that others gave up."""
+    return _effect(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};", collective=True)
+
+
 _WARPGROUP = {
+    "set_registers": _set_registers,
     "warpgroup_multiply": _warpgroup_multiply,
     "warpgroup_fence": _effect("wgmma.fence.sync.aligned;", collective=True),
     "warpgroup_commit": _effect("wgmma.commit_group.sync.aligned;", collective=True),
