@@ -113,8 +113,9 @@ class DenseMatmul:
         tiling, steps = self.tiling, -(-self.columns // self.tiling.depth)
         ring, taken = ProducedRing(tiling.step_bytes, tiling.slots, tiling.producers), variable(0)
         staging = shared(f32, tiling.staging_bytes // 4)
-        if self.product.is_early:
-            self.prefetch_first_weights()
+        if self.product.tokens.known_early:
+            with when(parameter(self.tiles) == 1):  # With more, arithmetic sets the pace and this only delays it.
+                self.prefetch_first_weights()
         await_predecessor()
         with when(wave_index() >= tiling.consumers):
             self.keep_registers(88)
@@ -157,9 +158,8 @@ class DenseMatmul:
         return share.strips.piece(smaller(share.index * self.tiling.rows + row, share.bands * TILE_ROWS - 1), column)
 
     def prefetch_first_weights(self) -> None:
-        blocks, rows = self.product.starts(self.tiling.bands)[-1], self.tiling.rows
-        _, block = in_neighbourhoods(block_index(), parameter(self.tiles).to(i32), blocks, 16)
-        for share in self.product.each_format(block, self.tiling.bands, 0):
+        rows = self.tiling.rows
+        for share in self.product.each_format(block_index(), self.tiling.bands, 0):
             for item in loop(thread_index(), min(_EARLY_BYTES // 128, rows * self.columns // PANEL), self.threads):
                 self.weights_at(share, item % rows, item // rows * PANEL).prefetch()
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from treadle.lang import Index, Value, as_value, larger, ring, smaller, variable
+from treadle.lang import Index, Value, as_value, larger, loop, ring, smaller, variable
 from treadle.motifs.formats.strips import Strip
 from treadle.motifs.matmul.weights import PackedStrips, Strips
 
 #: A step of the stream -> the band, and the tile along it.
 Path = Callable[[Value], tuple[Index, Index]]
+#: How many steps ahead a stream through registers asks the cache for its tiles.
+_AHEAD = 4
 
 
 def stream(
@@ -39,10 +41,14 @@ class RegisterStream:
         self.load = lambda step: [
             source.strip(*path(larger(smaller(as_value(step), steps - 1), 0)), index) for index in strips
         ]
+        self.prefetch = lambda step: source.prefetch(*path(larger(smaller(as_value(step), steps - 1), 0)))
+        for step in loop(1, _AHEAD):
+            self.prefetch(step)
         self.held = [[variable(value) for value in strip.contents()] for strip in self.load(0)]
 
     @contextmanager
     def take(self, step: Index) -> Iterator[list[Strip]]:
+        self.prefetch(step + _AHEAD)
         following = self.load(step + 1)
         current = [strip.with_contents([value.get() for value in held]) for strip, held in zip(following, self.held)]
         for strip, held in zip(following, self.held):

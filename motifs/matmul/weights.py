@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from treadle.graph import Cursor, Operand
-from treadle.lang import Index, Pointer, Value, as_value, f32, i64, join, select, smaller, target, u32
+from treadle.lang import Index, Pointer, Value, as_value, f32, i64, join, lane_index, select, smaller, target, u32
 from treadle.motifs.formats import DENSE
 from treadle.motifs.formats.layout import TILE_ROWS, Layout, Section, Unit, layout_of
 from treadle.motifs.formats.packing import tile_at
@@ -28,6 +28,10 @@ class PackedStrips:
 
     def strip(self, band: Index, step: Index, index: Index) -> Strip:
         return Strip.at(self.layout, self.tile(band, step), index)
+
+    def prefetch(self, band: Index, step: Index) -> None:
+        """A wave asks for a tile."""
+        (self.tile(band, step) + smaller(lane_index() * 128, self.layout.tile_bytes - 1)).prefetch()
 
     def piece(self, row: Index, column: Index) -> Pointer:
         """Where eight neighbouring 16-bit weights of a dense format lie."""
@@ -56,6 +60,11 @@ class PlainStrips:
     def piece(self, row: Index, column: Index) -> Pointer:
         row = as_value(smaller(row, self.rows - 1)).to(i64) + self.first_row
         return self.operand.address(row) + column
+
+    def prefetch(self, band: Index, step: Index) -> None:
+        if isinstance(self.operand, Operand) and self.operand.step == 1:
+            column = step * self.layout.span + lane_index() // TILE_ROWS % 2 * (self.layout.span // 2)
+            self.piece(band * TILE_ROWS + lane_index() % TILE_ROWS, smaller(column, self.columns - 1)).prefetch()
 
     def _run(self, row: Index, column: Index, count: int) -> Value:
         lanes = math.gcd(count, self.columns, self.operand.grain)

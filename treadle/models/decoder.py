@@ -28,17 +28,29 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
-def decoder(config: Config, model: Parameters, tokens: Tensor, places: Places, caches: Sequence[LayerCache]) -> Tensor:
-    """The hidden state [B, T, hidden] after the last layer."""
+def decoder(
+    config: Config,
+    model: Parameters,
+    tokens: Tensor,
+    places: Places,
+    caches: Sequence[LayerCache],
+    last_only: bool = False,
+) -> Tensor:
+    """The hidden state [B, T, hidden] after the last layer; or [B, 1, hidden], of each sequence's last token."""
     x = ops.get_rows(model.token_embd, tokens)
     for layer, cache, window in zip(model.layers, caches, config.windows):
-        mixed = attend(config, layer, ops.rms_norm(x, layer.attn_norm, config.eps), places, cache, window)
+        q = project_and_cache(config, layer, ops.rms_norm(x, layer.attn_norm, config.eps), places, cache)
+        if last_only and layer is model.layers[-1]:
+            q, x = q[:, -1, None], x[:, -1, None]
+        mixed = ops.attention(q, cache.keys, cache.values, causal=True, length=places.lengths, window=window)
+        mixed = mixed.reshape(*x.shape[:2], -1)
         x = ops.matmul(mixed, layer.attn_output, layer.attn_output_bias, residual=x)
         x = (mixture if config.experts else feed_forward)(config, layer, ops.rms_norm(x, layer.ffn_norm, config.eps), x)
     return x  # type: ignore[no-any-return]
 
 
-def attend(config: Config, layer: Part, x: Tensor, places: Places, cache: LayerCache, window: int | None) -> Any:
+def project_and_cache(config: Config, layer: Part, x: Tensor, places: Places, cache: LayerCache) -> Any:
+    """Writes the tokens' keys and values to the cache, and returns their queries."""
     batch, tokens, _ = x.shape
     q, k, v = (
         ops.matmul(x, weight, bias).reshape(batch, tokens, -1, config.head_dim)
@@ -54,8 +66,7 @@ def attend(config: Config, layer: Part, x: Tensor, places: Places, cache: LayerC
     q, k = ops.rope(q, places.positions, *rotation), ops.rope(k, places.positions, *rotation)
     ops.set_rows(cache.key_rows, k.reshape(batch * tokens, -1, config.head_dim), places.rows)
     ops.set_rows(cache.value_rows, v.reshape(batch * tokens, -1, config.head_dim), places.rows)
-    mixed = ops.attention(q, cache.keys, cache.values, causal=True, length=places.lengths, window=window)
-    return mixed.reshape(batch, tokens, -1)
+    return q
 
 
 def feed_forward(config: Config, layer: Part, x: Tensor, skip: Tensor) -> Any:

@@ -44,10 +44,9 @@ class Steps:
         It returns the logits of "all" its tokens, the hidden state of the "last", or "nothing".
         """
         places = Places(chunk[POSITION][None], chunk[ROW], chunk[LENGTH, :1])
-        x = decoder(self.config, self.model, chunk[TOKEN][None], places, _caches(memory, visible, sequence))[0]
-        return (
-            output_logits(self.config, self.model, x) if wanted == "all" else x[-1][None] if wanted == "last" else None
-        )
+        caches = _caches(memory, visible, sequence)
+        x = decoder(self.config, self.model, chunk[TOKEN][None], places, caches, wanted == "last")[0]
+        return output_logits(self.config, self.model, x) if wanted == "all" else x if wanted == "last" else None
 
     def _choose(self, x: Tensor, state: Tensor, sampling: Sequence[Any] | None, sequence: int | None = None) -> None:
         """Puts the token that follows each hidden state into the state: into one sequence's column, or all."""
