@@ -11,7 +11,6 @@ import argparse
 import importlib.util
 import math
 import re
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -24,11 +23,11 @@ from treadle import Array, ops
 from treadle.graph import BoundCall
 from treadle.runtime import Device, open_device
 from treadle.runtime.arrays import host_view
-from treadle.runtime.gpu import Gpu
+from treadle.runtime.timing import interleaved_seconds
 
 IMAGES, CHANNELS = (64, 256, 56, 56), (1, 256, 1, 1)
 #: Four launches are the fewest that a GPU replays as a graph.
-COPIES, ROUNDS = 4, 5
+COPIES = 4
 
 
 @dataclass(frozen=True)
@@ -71,19 +70,6 @@ CASES = [
     Case("tanh", "float32", (IMAGES,), partial(ops.pointwise, "tanh_fwd"), lambda library, x: library.tanh(x), "none"),
     Case("five nodes", "float32", (IMAGES, CHANNELS, CHANNELS, IMAGES), chain, peer_chain, "2x NumPy on a CPU"),
 ]
-
-
-def best_seconds(device: Device, *works: Callable[[], Any]) -> list[float]:
-    """Per call. The works take turns, so that a change in the machine's load meets them all."""
-
-    def seconds(work: Callable[[], Any]) -> float:
-        if isinstance(device, Gpu):
-            return device.seconds(lambda: [work() for _ in range(8)]) / 8
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return list(np.min([[seconds(work) for work in works] for _ in range(ROUNDS)], 0) / COPIES)
 
 
 def peer_library(device: Device) -> Any:
@@ -135,7 +121,7 @@ def measure(case: Case, device: Device) -> str:
     if library is not None:
         views = peer_views(library, sets)
         works.append(np.errstate(all="ignore")(lambda: [case.peer(library, *operands) for operands in views]))
-    seconds, copy, peer_seconds = [*best_seconds(device, *works), math.nan][:3]
+    seconds, copy, peer_seconds = [*(each / COPIES for each in interleaved_seconds(device, works)), math.nan][:3]
     return (
         f"{case.name:21}{case.dtype:9}{seconds * 1e6:9.1f}{moved / seconds / 1e9:8.0f}{moved / copy / 1e9:11.0f}"
         f"{copy / seconds:7.0%}{peer_seconds * 1e6:11.1f}{peer_seconds / seconds:7.1f}x  {case.bar}"

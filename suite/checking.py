@@ -1,7 +1,6 @@
 """`treadle build --check`: every kernel of a build, judged and timed in a small call that launches it."""
 
 import math
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from treadle.manifest import Call
 from treadle.manifest.building import Built
 from treadle.runtime import Array, Device
+from treadle.runtime.timing import interleaved_seconds
 from treadle.suite.inputs import random_inputs
 from treadle.suite.judge import WrongResult, judge
 
-_SEED, _TIMING_SECONDS, _MOST_ELEMENTS = 0, 0.02, 1 << 28
+_SEED, _MOST_ELEMENTS = 0, 1 << 28
 
 
 def check_build(built: Built, device: Device, report: Callable[[str], None]) -> int:
@@ -47,12 +47,5 @@ def _seconds(call: Call, device: Device) -> float:
         name: Array.of(value, device) if isinstance(value, np.ndarray) else value
         for name, value in random_inputs(call, _SEED).items()
     }
-    run, repeats = call.entry.op.bind(device=device, **call.keywords(lambda name, _: inputs[name])), 1
-    while True:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            run()
-        device.synchronize()
-        if (elapsed := time.perf_counter() - start) > _TIMING_SECONDS:
-            return elapsed / repeats
-        repeats *= 3
+    run = call.entry.op.bind(device=device, **call.keywords(lambda name, _: inputs[name]))
+    return interleaved_seconds(device, [run], rounds=1)[0]

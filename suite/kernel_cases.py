@@ -16,6 +16,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     manifest, full = read_manifest(metafunc.config.getoption("--manifest")), metafunc.config.getoption("--full")
 
     def cases(device: DeviceFacts) -> dict[str, KernelCase]:
+        if model := metafunc.config.getoption("--model"):
+            from treadle.suite.model_calls import calls_of_model
+
+            return {str(c): KernelCase(c) for c in calls_of_model(model, metafunc.config.getoption("--quantize"))}
         each = (kernel_cases(entry, device.name.startswith("sim:"), full) for entry in manifest.entries.values())
         return {name: case for own in each for name, case in own.items()}
 

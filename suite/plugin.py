@@ -25,6 +25,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("treadle")
     group.addoption("--device", action="append", default=[], help="a device to run on; may be repeated")
     group.addoption("--manifest", type=Path, help="the manifest that kernel cases come from")
+    group.addoption("--model", help="the model that kernel cases come from, instead")
+    group.addoption("--quantize", help="the format that the model's weights are converted to")
     group.addoption("--full", action="store_true", help="every kernel case, not a pairwise covering set")
     group.addoption("--seed", type=int, default=0, help="the value of the seed fixture")
     group.addoption("--case", action="append", default=[], help="run the case of this name; may be repeated")

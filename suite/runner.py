@@ -91,6 +91,7 @@ def _case_arguments(settings: Settings) -> list[str]:
     arguments += [f"--case={case}" for case in settings.cases]
     arguments += [f"--case-filter={settings.pattern}"] if settings.pattern else []
     arguments += [f"--manifest={settings.manifest.absolute()}"] if settings.manifest else []
+    arguments += settings.model_options
     arguments += ["--full"] if settings.full else []
     arguments += ["-p", "no:cacheprovider"]
     if settings.paths:
@@ -98,7 +99,7 @@ def _case_arguments(settings: Settings) -> list[str]:
     # The pytest settings of whatever project the user stands in have no say over the kernel cases.
     arguments += [f"--config-file={os.devnull}", "--rootdir=.", "--noconftest"]
     # pytest explains a failed assert only in files that match python_files.
-    return [*arguments, "-opython_files=*_cases.py", "--pyargs", KERNEL_CASES, RECORD_CASES]
+    return [*arguments, "-opython_files=*_cases.py", "--pyargs", KERNEL_CASES, *[RECORD_CASES] * (not settings.model)]
 
 
 def _worker_arguments(settings: Settings, scratch: str) -> list[str]:

@@ -30,6 +30,8 @@ class Settings:
     timeout: float = DEFAULT_TIMEOUT
     junit: Path | None = None
     manifest: Path | None = None
+    model: str | None = None
+    quantize: str | None = None
     full: bool = False
     seed: int = 0
     transports: Sequence[str] = ()
@@ -39,6 +41,10 @@ class Settings:
         for path in inputs:
             if not path.exists():
                 raise InputError(f"{path} does not exist. Check the path.")
+        if self.quantize and not self.model:
+            raise InputError("--quantize needs --model")
+        if self.model and (inputs or self.full):
+            raise InputError("--model chooses the cases, so leave out PATH, --manifest and --full")
         if self.jobs is not None and self.jobs < 1:
             raise InputError(f"--jobs must be 1 or more, not {self.jobs}")
         if self.jobs and self.transports:
@@ -56,10 +62,16 @@ class Settings:
             if any(source.exists() and self.junit.samefile(source) for source in sources):
                 raise InputError(f"--junit {self.junit} would overwrite an input. Name another file.")
 
+    @property
+    def model_options(self) -> list[str]:
+        model = self.model and (Path(self.model).absolute() if Path(self.model).exists() else self.model)
+        return [f"--{name}={value}" for name, value in (("model", model), ("quantize", self.quantize)) if value]
+
     def repeat_command(self, case: str, device: str | None) -> str:
         words = ["treadle", "suite", *map(str, self.paths), "--case", case, "--seed", str(self.seed)]
         words += ["--device", device] if device else []
         words += ["--manifest", str(self.manifest)] if self.manifest else []
+        words += self.model_options
         words += ["--full"] if self.full else []
         words += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
         return shlex.join(words)

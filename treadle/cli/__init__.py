@@ -9,6 +9,7 @@ from treadle.errors import InputError, TreadleError
 
 #: Each is the function of that name in the module of that name, which imports what is heavy only when it runs.
 COMMANDS = [
+    "bench",
     "build",
     "devices",
     "route",

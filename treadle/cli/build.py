@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option
 
-from treadle.errors import DeviceError
+from treadle.cli import options
+from treadle.errors import DeviceError, InputError
+
+if TYPE_CHECKING:
+    from treadle.lang import Target
 
 
 def build(
@@ -18,8 +22,14 @@ def build(
     pattern: Annotated[str | None, Option("--filter", metavar="REGEX", help="Build the ops whose names match.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the kernels, their assembly and an index.")] = None,
     check: Annotated[bool, Option("--check", help="Also run each kernel, and print its error and speed.")] = False,
+    model: options.ModelName = None,
+    quantize: options.Quantize = None,
+    context: Annotated[int | None, Option(metavar="N", min=1, help="The model's longest text. Default: 4096.")] = None,
 ) -> None:
-    """Compile a manifest's kernels into the cache, or into a bundle."""
+    """Compile a manifest's kernels into the cache or into a bundle, or a model's into the cache."""
+    options.only_with("--model", model, quantize=quantize, context=context)
+    if model and (manifest or pattern or out or check):
+        raise InputError("--model takes no MANIFEST, --filter, --out or --check. `treadle suite --model` checks one.")
     from treadle.manifest import read_manifest
     from treadle.manifest.building import device_for, plan_all, tuned_target
     from treadle.manifest.bundling import Bundling, check_destination
@@ -29,6 +39,8 @@ def build(
     listed = read_manifest(manifest)
     entries, names = listed.matching(pattern), list(dict.fromkeys(target or ["host", best_device().target.name]))
     targets = list(map(tuned_target, names))
+    if model:
+        return _build_model(model, quantize, context or 4096, targets)
     if out:
         check_destination(out, listed.files)
     try:
@@ -62,8 +74,26 @@ def build(
         print(f"{built.target.name}: {kernels} kernels for {len(entries)} ops{', 0 failed' * check}")
 
 
+def _build_model(model: str, quantize: str | None, context: int, targets: list[Target]) -> None:
+    from treadle.models.checkpoint import open_checkpoint
+    from treadle.models.planning import plans_of_model
+    from treadle.runtime import Schedule, pool, trace_schedule
+    from treadle.targets import Module, compile_all
+
+    checkpoint = open_checkpoint(model)
+    for chip in targets:
+        schedules: dict[Schedule, None] = dict.fromkeys(() if chip.is_gpu else pool.SCHEDULES)
+        with _progress(f"planning for {chip.name}", None) as advance:
+            for plan in plans_of_model(checkpoint, quantize, chip, context):
+                schedules |= dict.fromkeys(plan.schedules)
+                advance()
+        with _progress("tracing and compiling", None) as advance:
+            binaries = compile_all((Module.of(trace_schedule(each, chip), chip) for each in schedules), advance)
+        print(f"{chip.name}: {len(binaries)} kernels for {model}")
+
+
 @contextmanager
-def _progress(doing: str, total: int) -> Iterator[Callable[..., None]]:
+def _progress(doing: str, total: int | None) -> Iterator[Callable[..., None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

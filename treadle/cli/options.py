@@ -19,6 +19,17 @@ Family = Annotated[str | None, Option("--route", metavar="FAMILY", help="Force a
 Precision = Annotated[str | None, Option("--precision", metavar="P", help="default or exact.")]
 TargetName = Annotated[str, Option("--target", metavar="T", help="Any target, whether or not it is here.")]
 ManifestFile = Annotated[Path | None, Option("--manifest", metavar="FILE", help="Default: the shipped manifest.")]
+ModelName = Annotated[
+    str | None, Option("--model", metavar="MODEL", help="A model's file, folder or Hugging Face name.")
+]
+Quantize = Annotated[str | None, Option("--quantize", metavar="FORMAT", help="Convert the model's weights.")]
+
+
+def only_with(needed: str, present: object, **given: object) -> None:
+    """Refuses options that would be ignored."""
+    for name, value in given.items():
+        if value is not None and not present:
+            raise InputError(f"--{name.replace('_', '-')} needs {needed}")
 
 
 def dimensions(written: list[str] | None, **named: int | None) -> dict[str, int]:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from treadle.cli import options
 from treadle.suite.settings import DEFAULT_TIMEOUT, Output, Settings
 
 
@@ -22,6 +23,8 @@ def suite(
     timeout: Annotated[float, Option(metavar="S", help="The time limit of each case.")] = DEFAULT_TIMEOUT,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Also write the results as JUnit XML.")] = None,
     manifest: Annotated[Path | None, Option(metavar="FILE", help="Default: the shipped manifest.")] = None,
+    model: options.ModelName = None,
+    quantize: options.Quantize = None,
     full: Annotated[bool, Option("--full", help="Every kernel case, not a pairwise covering set.")] = False,
     seed: Annotated[int, Option(metavar="N", help="The seed of the cases' random inputs.")] = 0,
     tx: Annotated[
@@ -40,6 +43,8 @@ def suite(
         timeout=timeout,
         junit=junit,
         manifest=manifest,
+        model=model,
+        quantize=quantize,
         full=full,
         seed=seed,
         transports=tx or (),

@@ -41,6 +41,13 @@ def cache_form(name: str, head: int) -> tuple[DType, int]:
     return u8, head // Q8_0.block * Q8_0.size
 
 
+def default_cache(parameters: Parameters, on_host: bool, precision: str = "default") -> str:
+    """Where the products are wholly f32, an f16 cache would be the largest error by far."""
+    unrounded = {"f32", "bf16"} if on_host else {"f32"}
+    formats = {weight.format.name for weight in parameters.weights}
+    return "f32" if precision == "exact" or formats <= unrounded else "f16"
+
+
 class Model:
     """Every call starts from an empty cache. Weights are packed, and kernels compiled, when first needed."""
 
@@ -62,15 +69,10 @@ class Model:
             )
         self.precision, self._progress, self._ready = Options().within(None, precision).precision, progress, 0
         self.parameters = Parameters(checkpoint, device, quantize, self._packed)
-        self._cache = cache_form(self._default_cache() if cache is None else cache, self.config.head_dim)
+        cache = default_cache(self.parameters, device.is_host, self.precision) if cache is None else cache
+        self._cache = cache_form(cache, self.config.head_dim)
         self.steps = Steps(self.config, self.parameters)
         self._spare: list[Batch] = []
-
-    def _default_cache(self) -> str:
-        """Where the products are wholly f32, an f16 cache would be the largest error by far."""
-        unrounded = {"f32", "bf16"} if self.device.is_host else {"f32"}
-        formats = {weight.format.name for weight in self.parameters.weights}
-        return "f32" if self.precision == "exact" or formats <= unrounded else "f16"
 
     def _packed(self, weight: Weight) -> None:
         self._ready += weight.nbytes

@@ -1,0 +1,193 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from treadle import Array, load_model
+from treadle.bench import limits, peers
+from treadle.bench.checking import check_call
+from treadle.bench.costs import cost_of_call
+from treadle.bench.llama_cpp import LlamaCpp
+from treadle.bench.models import Task, check_tokens
+from treadle.bench.probes import Read
+from treadle.cli import main
+from treadle.errors import TreadleError
+from treadle.manifest import read_manifest
+from treadle.manifest.questions import describe_call
+from treadle.runtime import open_device, timing, trace_schedule
+from treadle.suite.inputs import random_inputs
+from treadle.suite.judge import WrongResult
+from treadle.targets import Module, find_target
+
+ATTENTION = {"m": 40, "s": 40, "kv_heads": 1, "group": 2, "d": 32}
+
+
+@pytest.fixture
+def treadle(capsys, monkeypatch):
+    monkeypatch.setattr(timing, "SPIN_SECONDS", 0)
+    monkeypatch.setattr(peers, "MOST_COPIES", 2)
+
+    def run(line):
+        with pytest.raises(SystemExit) as ended:
+            main(line.split())
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def model_file(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import random_gguf
+
+    return random_gguf.ensure("tiny", "Q4_K_M", tmp_path)
+
+
+def test_the_read_probe_reads_every_word_that_it_counts(kind_of_device):
+    device = open_device(kind_of_device)
+    probe = Read(device.target, 4, 0 if device.target.is_gpu else 512)
+    words = np.random.default_rng(0).integers(0, 2**32, probe.per_step * 2 * 3 // 4, np.uint32)
+    results = np.empty(2 * probe.threads, np.uint32)
+    run = limits.launch(device, probe, device.upload(words), 2, 3)
+    device.read(run().address, results)
+    assert np.bitwise_xor.reduce(results) == np.bitwise_xor.reduce(words)
+
+
+@pytest.mark.parametrize(
+    ("target", "probe", "options", "instruction", "count"),
+    [
+        ("x86-avx512", limits.Multiply, (False,), "vfmadd", 128),
+        ("x86-avx512", limits.Multiply, (True,), "vpdpbusd", 128),
+        ("x86-avx2", limits.Multiply, (True,), "vpmaddubsw", 96),
+        ("sm_90", limits.Multiply, (False,), "fma.rn.f32", 512),
+        ("sm_90", limits.Multiply, (True,), "dp4a", 512),
+        ("sm_80", limits.WaveMatrix, (), "mma.sync", 8),
+        ("sm_90", limits.WarpgroupMatrix, (), "wgmma.mma_async", 4),
+    ],
+)
+def test_the_compiler_drops_none_of_a_probes_arithmetic(target, probe, options, instruction, count):
+    from treadle.manifest.listing import listing_of
+
+    chip = find_target(target)
+    text = listing_of(Module.of(trace_schedule(probe(chip, *options), chip), chip)).binary().decode()
+    assert text.count(instruction) >= count
+
+
+@pytest.mark.parametrize("op", read_manifest().entries)
+def test_every_op_is_checked_and_counted(op, treadle):
+    from treadle.bench.calls import CallBench
+
+    entry = read_manifest().entry(op)
+    call = describe_call(op, entry.shapes[0] | {"m": 25}).in_whole_blocks()
+    bench = CallBench(call, open_device("cpu"))
+    assert bench.cost.bytes > 0 and not [note for note in bench.notes if "failed" in note]
+
+
+def test_costs_count_what_is_touched():
+    def cost(*described, **options):
+        call = describe_call(*described, **options)
+        return cost_of_call(call, random_inputs(call, 0), find_target("sm_90"))
+
+    matmul = cost("matmul", {"m": 3, "n": 16, "k": 64}, "q4_0")
+    assert (matmul.bytes, matmul.operations, matmul.arithmetic) == (16 * 36 + 3 * 4 * 80, 2 * 3 * 16 * 64, "matrix")
+    assert cost("attention", ATTENTION, "f16", variant="causal").operations == 4 * 2 * 32 * (40 * 41 // 2)
+    assert cost("get_rows", {"m": 1, "n": 100, "k": 64}, "f32").bytes == 256 + 4 + 256
+
+
+@pytest.mark.parametrize("token", [0, 20, 39])
+def test_a_wrong_token_fails_a_sampled_check(token):
+    call = describe_call("attention", ATTENTION, "f16", variant="causal")
+    inputs = random_inputs(call, 0)
+    result = call.entry.op(**call.keywords(lambda name, _: inputs[name]))
+    check_call(call, inputs, {}, Array.of(result, "cpu"))
+    result[token] *= 1.1
+    with pytest.raises(WrongResult):
+        check_call(call, inputs, {}, Array.of(result, "cpu"))
+
+
+@pytest.mark.parametrize("op", peers.IN_TORCH)
+def test_peers_compute_the_same_function(op, treadle):
+    entry = read_manifest().entry(op)
+    sizes = ATTENTION if op == "attention" else entry.shapes[-1] | {"m": 3}
+    call = describe_call(
+        op, sizes, "f32" if entry.known_formats else None, variant=["plain", "causal"][op == "attention"]
+    )
+    inputs = random_inputs(call, 0)
+    ours = entry.op(**call.keywords(lambda name, _: inputs[name]))
+    found = dict(peers.peers_of(call, inputs, open_device("cpu")))
+    assert "torch f32" in found and ("numpy f32" in found) == (op in peers.IN_NUMPY)
+    for prepare in found.values():
+        theirs = prepare().run()[-1]
+        np.testing.assert_allclose(theirs[0].transpose(0, 1) if op == "attention" else theirs, ours, atol=1e-4)
+
+
+def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
+    status, out, _ = treadle(f"bench matmul --n 32 --k 64 --device cpu --json --plot {tmp_path}/chart.png")
+    report = json.loads(out)
+    (row,) = report["rows"]
+    assert status == 0 and set(report["limits"]) == {"read", "f32", "int8"}
+    assert {"numpy f32", "torch f32"} <= set(row["ratios"]) and set(row["shares"]) == {"read", "int8"}
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_model(treadle, model_file):
+    status, out, _ = treadle(f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu")
+    assert status == 0 and "prefill 9" in out and "decode batch 2 depth 5" in out
+
+
+def test_wrong_tokens_fail_a_models_check(model_file):
+    model, prompt = load_model(model_file, "cpu"), np.arange(5)
+    generated = np.array(list(model.stream(prompt, 4, ignore_eos=True)))
+    check_tokens(model, prompt, generated)
+    with pytest.raises(WrongResult, match="disagrees"):
+        check_tokens(model, prompt, (generated + np.arange(1, 5)) % 256)
+
+
+def test_llama_cpp_is_asked_for_the_same_work(model_file, tmp_path):
+    script = f"#!{sys.executable}\nimport sys\nprint('{{\"avg_ts\": %s}}' % sys.argv[sys.argv.index('-d') + 1])"
+    (tmp_path / "llama-bench").write_text(script)
+    (tmp_path / "llama-bench").chmod(0o700)
+    peer = LlamaCpp(tmp_path, model_file, open_device("cpu"))
+    assert (peer(Task(77, 4)), peer(Task(77))) == (77, 0)
+    with pytest.raises(TreadleError, match="no llama-batched-bench"):
+        peer(Task(4, 4, 2))
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("bench matmul --prompt 4", "--prompt needs --model"),
+        ("bench --m 4", "--m needs an OP"),
+        ("bench matmul --model x", "not both"),
+        ("bench matmul --m 0 --device cpu", "a size is 0"),
+        ("bench matmul --plot notes.txt", ".png"),
+        ("build --quantize q4_0", "--quantize needs --model"),
+        ("suite --quantize q4_0", "--quantize needs --model"),
+    ],
+)
+def test_wrong_use(treadle, line, words):
+    status, _, error = treadle(line)
+    assert status == 2 and words in error
+
+
+def test_a_built_model_compiles_nothing_more(treadle, model_file, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(cache := tmp_path / "cache"))
+    assert treadle(f"build --model {model_file} --context 12 --target host")[0] == 0
+    built = set(cache.iterdir())
+    script = f"import treadle; m = treadle.load_model({str(model_file)!r}, 'cpu'); list(m.stream([1] * 7, 3))"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert built and set(cache.iterdir()) == built
+
+
+def test_a_models_cases_have_its_sizes_and_formats(treadle, model_file):
+    from treadle.suite.model_calls import calls_of_model
+
+    names = {str(call) for call in calls_of_model(model_file, None, [1])}
+    assert {"matmul_residual-q6_k-f32-m1-k256-n256", "norm_gated_matmul-q4_k-f32-m1-k256-n256"} <= names
+    assert all("q4_k" not in str(call) for call in calls_of_model(model_file, "q8_0", [1]))
+    command = [sys.executable, "-c", "from treadle.cli import main; main()", "suite", "--model", model_file]
+    done = subprocess.run([*command, "--filter", "norm_qkv.*-m1-", "--jobs", "1"], capture_output=True, text=True)
+    assert "2 passed, 0 failed" in done.stdout

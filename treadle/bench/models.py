@@ -1,0 +1,110 @@
+"""Timing a model by the wall clock, through its public API, with every token delivered to the host."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from treadle.bench.costs import cost_of_step
+from treadle.bench.report import TOKENS_PER_SECOND, Row
+from treadle.errors import InputError, TreadleError
+from treadle.models.model import Model
+from treadle.runtime.timing import SPIN_SECONDS, typical
+from treadle.suite.judge import WrongResult
+
+#: Routes round differently, so a near tie may go either way. A token picked by chance lies about four
+#: standard deviations of the logits below the best, and the checked ones may lie this far below it on average.
+_MOST_SHORTFALL, _CHECKED_TOKENS = 0.25, 16
+
+
+@dataclass(frozen=True)
+class Task:
+    """With nothing to generate, the prompt is timed. Otherwise only the tokens after the prompt's own are."""
+
+    prompt: int = 1
+    generate: int = 0
+    batch: int = 1
+
+    def __str__(self) -> str:
+        if not self.generate:
+            return f"prefill {self.prompt}"
+        return "decode" + f" batch {self.batch}" * (self.batch > 1) + f" depth {self.prompt}" * (self.prompt > 1)
+
+    @property
+    def tokens(self) -> int:
+        return self.batch * (self.generate or self.prompt)
+
+
+#: Runs a task, and returns its tokens per second.
+Peer = Callable[[Task], float]
+
+
+def _last_logits(model: Model, tokens: np.ndarray, count: int) -> np.ndarray:
+    """The end of `model.logits`. All of it can be many gigabytes."""
+    rows = np.empty((0, model.config.vocab), np.float32)
+    with model._batch(1, len(tokens)) as batch:
+        for chunk in batch.read(0, tokens, "all"):
+            tail = np.empty((min(count, chunk.shape[0]), model.config.vocab), np.float32)
+            model.device.read(chunk.buffer.address + (chunk.shape[0] - len(tail)) * tail[0].nbytes, tail)
+            rows = np.concatenate([rows, tail])[-count:]
+    return rows
+
+
+def check_tokens(model: Model, prompt: np.ndarray, generated: np.ndarray) -> None:
+    """The tokens that were generated one by one must be those that a prefill of the whole text favours."""
+    chosen = generated[-_CHECKED_TOKENS:]
+    logits = _last_logits(model, np.concatenate([prompt, generated[:-1]]), len(chosen))
+    if not np.isfinite(logits).all():
+        raise WrongResult("the model's logits are not all finite")
+    shortfall = (logits.max(1) - logits[np.arange(len(chosen)), chosen]) / logits.std(1)
+    if not shortfall.mean() <= _MOST_SHORTFALL:
+        raise WrongResult(f"decode disagrees with prefill, by {shortfall.mean():.2f} standard deviations of the logits")
+
+
+class ModelBench:
+    """Making one compiles, runs and checks the task. `measure` then only times."""
+
+    def __init__(self, model: Model, task: Task, peers: Mapping[str, Peer] | None = None) -> None:
+        if task.prompt + task.generate > model.context:
+            raise InputError(f"{task} needs {task.prompt + task.generate} tokens; the context holds {model.context}")
+        self.model, self.task, self.peers = model, task, peers or {}
+        self.prompts = np.random.default_rng(0).integers(0, model.config.vocab, (task.batch, task.prompt))
+        generated = self._run()[1]
+        for sequence in {0, task.batch - 1}:
+            check_tokens(model, self.prompts[sequence], generated[:, sequence])
+
+    def _run(self) -> tuple[float, np.ndarray]:
+        start = time.perf_counter()
+        steps = self.model.stream_batch(list(self.prompts), self.task.generate + 1, ignore_eos=True)
+        tokens = [next(steps)]
+        first = time.perf_counter()
+        tokens += steps
+        return time.perf_counter() - first if self.task.generate else first - start, np.array(tokens)
+
+    def measure(self, rounds: int = 3, between: Callable[[], object] = lambda: None) -> Row:
+        """A CPU's peers take turns with us. A GPU is not shared, so its peers run once."""
+        task, device, ours, notes = self.task, self.model.device, [], []
+        theirs: dict[str, list[float]] = {name: [] for name in self.peers}
+        self._run()  # Another task may have replaced this one's caches and graphs.
+        for turn in range(rounds):
+            ours.append(self._run()[0])
+            between()
+            for name in list(theirs) if device.is_host or turn == rounds - 1 else ():
+                try:
+                    time.sleep(SPIN_SECONDS)
+                    theirs[name].append(task.tokens / self.peers[name](task))
+                    time.sleep(SPIN_SECONDS)
+                except TreadleError as error:
+                    notes.append(str(error))
+                    del theirs[name]
+        seconds = typical(device, ours)
+        peers = {name: task.tokens / typical(device, own) for name, own in theirs.items()}
+        if task.generate:
+            cost = cost_of_step(self.model, task.batch, 1, task.prompt + task.generate / 2)
+        else:
+            cost = cost_of_step(self.model, task.batch, task.prompt, task.prompt / 2)
+        step = seconds / max(task.generate, 1)
+        return Row(str(task), task.tokens / seconds, TOKENS_PER_SECOND, peers, step, cost, notes=notes)
