@@ -26,11 +26,12 @@ from treadle.graph import (
 from treadle.graph.sizes import Symbolic
 from treadle.lang import boolean, f32, u8
 from treadle.motifs.attention.cpu_tiled import CpuTiledAttention
+from treadle.motifs.attention.cpu_vector import CpuVectorAttention
 from treadle.motifs.attention.gpu_matrix import MatrixAttention
+from treadle.motifs.attention.gpu_vector import VectorAttention
 from treadle.motifs.attention.routes import ATTENTION, MOST_SPLITS, AttentionProblem, AttentionSetting
 from treadle.motifs.attention.scene import Scene
 from treadle.motifs.attention.softmax import Partials, Splits
-from treadle.motifs.attention.vector import VectorAttention
 from treadle.motifs.checks import count, flag, float_tensor, number, shaped
 from treadle.motifs.rows.core import launch_map
 from treadle.motifs.rows.publish import index_tensor, q8_width
@@ -84,6 +85,8 @@ class Attention(Core):
             schedule = MatrixAttention(scene, setting.tiling, problem.operand_type, setting.threads)
         elif setting.width:
             schedule = CpuTiledAttention(scene, setting.width, setting.rows // setting.width)
+        elif not target.is_gpu:
+            schedule = CpuVectorAttention(scene, setting.rows)
         else:
             schedule = VectorAttention(scene, setting.rows, setting.keys, setting.threads)
         arguments.launch(

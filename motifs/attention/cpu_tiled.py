@@ -10,12 +10,12 @@ from treadle.lang import (
     Index,
     Pointer,
     Value,
-    constant,
+    Variable,
     f32,
     fma,
     i32,
+    in_order,
     join,
-    larger,
     loop,
     select,
     shared,
@@ -41,10 +41,14 @@ class CpuTiledAttention:
     panels: int
     name, threads, residency = "attend_tiled", 1, 1
 
+    @property
+    def padded(self) -> int:
+        return -(-self.scene.size // _TOGETHER) * _TOGETHER
+
     def body(self) -> None:
         scene, width, size = self.scene, self.width, self.scene.size
         work, lanes = Work(scene, width * self.panels, _KEYS), math.gcd(size, target().lanes)
-        padded = -(-size // _TOGETHER) * _TOGETHER
+        padded, shrinks = self.padded, shared(f32, width)
         panels = smaller(self.panels, (work.tokens * scene.group - work.first_row + width - 1) // width)
         # A panel's queries and sums are stored column by column, and then its rows' state.
         queries, sums = (shared(f32, self.panels * padded * width) for _ in range(2))
@@ -57,8 +61,8 @@ class CpuTiledAttention:
             for column in loop(0, size, lanes):
                 for offset, element in enumerate(work.q(query, column, lanes)):
                     queries[first + (column + offset) * width] = element
-        for place in loop(0, panels * padded * width, width):
-            (sums + place).store(zeros(f32, width))
+        for place in loop(0, panels * padded * width, target().lanes):
+            (sums + place).store(zeros(f32, target().lanes))
 
         for step in loop(work.steps):
             first = work.low + step * _KEYS
@@ -71,33 +75,15 @@ class CpuTiledAttention:
                 rows, columns = panel * width, panel * padded * width
                 count = smaller(highs[rows + width - 1] - first, _KEYS)
                 with when(count > 0):
-                    softmax, largest = OnlineSoftmax(width), variable(constant([FLOOR] * width, f32))
-                    softmax.top.set((tops + rows).load(width))
-                    softmax.total.set((totals + rows).load(width))
-                    own = [work.query(rows + row) for row in range(width)] if scene.mask else []
-                    for key in loop(0, count, _TOGETHER):
-                        products = self.outer(
-                            queries + columns, size, lambda i, column: keys[(key + i) * padded + column]
-                        )
-                        for i, product in enumerate(products):
-                            logits = work.logits(product * work.factor, own, first + key + i, [0] * len(own))
-                            seen = ((lows + rows).load(width) <= first + key + i) & (
-                                (highs + rows).load(width) > first + key + i
-                            )
-                            logits = select(seen, logits, -math.inf)
-                            largest.set(larger(largest, logits))
-                            (weights + (key + i) * width).store(logits)
-                    shrink = softmax.advance(largest.get())
-                    for key in loop(count):
-                        (weights + key * width).store(softmax.weights((weights + key * width).load(width)))
-                    (tops + rows).store(softmax.top)
-                    (totals + rows).store(softmax.total)
+                    self.score(work, queries + columns, keys, rows, first, count, weights)
+                    for part in loop(0, width, target().lanes):
+                        state = (memory + rows + part for memory in (lows, highs, tops, totals))
+                        (shrinks + part).store(self.weigh(weights + part, first, count, *state))
                     for column in loop(0, size, _TOGETHER):
-                        for i, added in enumerate(
-                            self.outer(weights, count, lambda i, key: values[key * padded + column + i])
-                        ):
-                            cell = sums + columns + (column + i) * width
-                            cell.store(fma(cell.load(width), shrink, added))
+                        added = self.outer(weights, count, lambda i, key: values[key * padded + column + i])
+                        for (i, part), total in added.items():
+                            cell = sums + columns + (column + i) * width + part
+                            cell.store(fma(cell.load(total.lanes), (shrinks + part).load(total.lanes), total))
 
         lanes = scene.lanes(target().lanes)
         for row in loop(panels * width):
@@ -106,11 +92,47 @@ class CpuTiledAttention:
                 gathered = join(own_sums[(column + offset) * width] for offset in range(lanes))
                 work.deliver(query, column, Partial(gathered, tops[row], totals[row]))
 
-    def outer(self, vectors: Pointer, depth: Index, scalar: Callable[[int, Value], Value]) -> list[Value]:
-        """For each i of a register tile, the sum over d of vectors[d] * scalar(i, d)."""
-        totals = [variable(zeros(f32, self.width)) for _ in range(_TOGETHER)]
+    def score(
+        self, work: Work, queries: Pointer, keys: Pointer, row: Value, first: Value, count: Value, logits: Pointer
+    ) -> None:
+        """Fills `logits` with a vector of the panel's rows for each key."""
+        size, lanes = self.scene.size, target().lanes
+        own = [work.query(row + offset) for offset in range(self.width)] if self.scene.mask else []
+        for key in loop(0, count, _TOGETHER):
+            products = self.outer(queries, size, lambda i, column: keys[(key + i) * self.padded + column])
+            for (i, part), product in products.items():
+                place = own[part : part + lanes], first + key + i, [0] * lanes
+                (logits + (key + i) * self.width + part).store(work.logits(product * work.factor, *place))
+
+    def weigh(self, logits: Pointer, first: Value, count: Value, *state: Pointer) -> Value:
+        """Turns one vector of rows' logits into weights, in place. Returns what their sums must shrink by."""
+        lanes = target().lanes
+        low, high, top, total = (memory.load(lanes) for memory in state)
+        softmax, largest = OnlineSoftmax(lanes), variable(top)
+        softmax.top.set(top)
+        softmax.total.set(total)
+        for key in loop(count):
+            cell = logits + key * self.width
+            cell.store(seen := select((low - first <= key) & (high - first > key), cell.load(lanes), -math.inf))
+            largest.set(select(seen > largest, seen, largest))
+        shrink = softmax.advance(largest.get())
+        for key in loop(count):
+            (logits + key * self.width).store(softmax.weights((logits + key * self.width).load(lanes)))
+        state[2].store(softmax.top)
+        state[3].store(softmax.total)
+        return shrink
+
+    def outer(
+        self, vectors: Pointer, depth: Index, scalar: Callable[[int, Value], Value]
+    ) -> dict[tuple[int, int], Variable]:
+        """For each i of a register tile and each vector of the panel, the sum over d of vectors[d] * scalar(i, d)."""
+        lanes = target().lanes
+        parts = range(0, self.width, lanes)
+        totals = {(i, part): variable(zeros(f32, lanes)) for i in range(_TOGETHER) for part in parts}
         for d in loop(depth):
-            vector = (vectors + d * self.width).load(self.width)
-            for i, total in enumerate(totals):
-                total.set(fma(vector, scalar(i, d), total))
-        return [total.get() for total in totals]
+            loaded = {part: (vectors + d * self.width + part).load(lanes) for part in parts}
+            for i in range(_TOGETHER):
+                factor = scalar(i, d)
+                for part in parts:
+                    totals[i, part].set(in_order(fma(loaded[part], factor, totals[i, part])))
+        return totals

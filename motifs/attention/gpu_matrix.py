@@ -33,10 +33,10 @@ from treadle.lang import (
     when,
 )
 from treadle.lang.tiles import PANEL, Tile
+from treadle.motifs.attention.gpu_vector import deliver_merged
 from treadle.motifs.attention.products import WarpgroupProducts, WaveProducts
 from treadle.motifs.attention.scene import Scene, Work, begin
 from treadle.motifs.attention.softmax import Partials
-from treadle.motifs.attention.vector import deliver_merged
 from treadle.motifs.attention.wave_rows import WaveRows
 
 WAVE_ROWS = 16

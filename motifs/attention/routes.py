@@ -60,12 +60,12 @@ Choice = Callable[[AttentionProblem], tuple[AttentionSetting, float]]
 
 
 def _vector(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
-    target, most = problem.target, 8 if problem.size <= 128 and not problem.target.is_gpu else 4
+    target, most = problem.target, 4 if problem.target.is_gpu else problem.target.registers // 4
     tiles = -(-problem.group // most)
-    keys = 4 if target.is_gpu else target.lanes
+    keys = 4 if target.is_gpu else 64
     return AttentionSetting(
         -(-problem.group // tiles), keys, 4 * target.wave if target.is_gpu else 1
-    ), 0.15 if target.is_gpu else 0.3
+    ), 0.15 if target.is_gpu else 0.45
 
 
 def _suits_matrix_units(problem: AttentionProblem) -> bool:

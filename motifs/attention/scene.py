@@ -148,10 +148,10 @@ class Work:
         block = cache.address(*self.place(key), column // Q8_0.block * Q8_0.size).aligned(min(cache.alignment, 2))
         return (block + 2 + column % Q8_0.block).cast(i8).load(lanes).to(f32) * block.cast(f16).load().to(f32)
 
-    def prefetch(self, key: Index) -> None:
+    def prefetch(self, key: Index, *caches: Strided) -> None:
         """Keys of one head may be far apart, which the hardware's own prefetchers do not follow."""
         line = 128 if target().is_gpu else 64
-        for cache in (self.scene.k, self.scene.v):
+        for cache in caches or (self.scene.k, self.scene.v):
             for column in range(0, self.scene.size, line // cache.dtype.size):
                 cache.address(self.batch, key, self.kv_head, column).prefetch()
 

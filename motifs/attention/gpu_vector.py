@@ -1,9 +1,8 @@
-"""Attention for a few rows, on any target: lanes run along the head, and each key is read once for all the rows."""
+"""Attention on a GPU, without matrix units: threads run along the head, and each key is read once for all rows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.lang import (
@@ -43,7 +42,7 @@ class VectorAttention:
 
     def body(self) -> None:
         scene, keys = self.scene, self.keys
-        lanes = math.gcd(scene.size, 8 if target().is_gpu else target().lanes)
+        lanes = math.gcd(scene.size, 8)
         team = min(1 << (scene.size // lanes - 1).bit_length(), target().wave)
         teams, my_team = self.threads // team, thread_index() // team
         starts = [
@@ -67,8 +66,6 @@ class VectorAttention:
             first = work.low + (step * teams + my_team) * keys
             products: list[list[Value]] = [[] for _ in queries]
             for key in range(keys):
-                if not target().is_gpu:
-                    work.prefetch(first + key + 2 * keys)
                 totals = [zeros(f32, lanes) for _ in queries]
                 for piece, column in enumerate(columns):
                     k = work.cached(scene.k, first + key, column, lanes)
@@ -79,7 +76,7 @@ class VectorAttention:
             for query, softmax, row in zip(queries, softmaxes, products):
                 where = [query] * keys, first, range(keys)
                 logits = work.bounded(
-                    work.logits(across_lanes(sum_each(row), lanes=team) * work.factor, *where), *where
+                    work.logits(across_lanes(join(map(fold, row)), lanes=team) * work.factor, *where), *where
                 )
                 shrinks.append(softmax.advance(fold(logits, larger)))
                 weights.append(list(softmax.weights(logits)))
@@ -101,18 +98,6 @@ class VectorAttention:
             with when(thread_index() % team == 0):
                 partials.store_state(record, softmax.top.get(), fold(softmax.total.get()))
         deliver_merged(work, partials, memory, teams, self.rows)
-
-
-def sum_each(vectors: Sequence[Value]) -> Value:
-    """Lane i is the sum of the lanes of vector i. Pairs of vectors fold together, so no add is wasted."""
-    lanes, level = vectors[0].lanes, list(vectors)
-    if len(level) != lanes or target().is_gpu:
-        return join(fold(vector) for vector in level)
-    for block in (1 << bit for bit in range(lanes.bit_length() - 1)):
-        own = [lane + lanes * bool(lane & block) for lane in range(lanes)]
-        pairs = [join(pair) for pair in zip(level[::2], level[1::2])]
-        level = [pair[own] + pair[[lane ^ block for lane in own]] for pair in pairs]
-    return level[0]
 
 
 def deliver_merged(work: Work, partials: Partials, memory: Pointer, parts: int, rows: int) -> None:
