@@ -61,7 +61,7 @@ def test_the_read_probe_reads_every_word_that_it_counts(kind_of_device):
     [
         ("x86-avx512", limits.Multiply, (False,), "vfmadd", 128),
         ("x86-avx512", limits.Multiply, (True,), "vpdpbusd", 128),
-        ("x86-avx2", limits.Multiply, (True,), "vpmaddubsw", 96),
+        ("x86-avx2", limits.Multiply, (True,), "vpmaddubsw", 64),
         ("sm_90", limits.Multiply, (False,), "fma.rn.f32", 512),
         ("sm_90", limits.Multiply, (True,), "dp4a", 512),
         ("sm_80", limits.WaveMatrix, (), "mma.sync", 8),

@@ -22,6 +22,7 @@ from treadle.lang import (
     fold,
     i32,
     i64,
+    in_order,
     join,
     loop,
     parameter,
@@ -108,7 +109,8 @@ class Multiply(Probe):
 
     @property
     def _rows(self) -> int:
-        return 3 if self.chip.registers < 32 else 4
+        """With 16 registers, byte products need room for their 16-bit partial sums too."""
+        return 4 if self.chip.registers >= 32 else 2 if self.bytewise else 3
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -121,7 +123,7 @@ class Multiply(Probe):
 
     def result(self, steps: Value) -> Value:
         (lanes, depths), data = self._shape, pointer("data", u32 if self.bytewise else f32)
-        tile = list(product(range(self._rows), range(_COLUMNS)))
+        tile = list(product(range(_COLUMNS), range(self._rows)))
         sums = [variable(zeros(i32 if self.bytewise else f32, lanes)) for _ in tile]
         for step in loop(steps):
             dots = [ByteSum(4, lanes, total.get()) for total in sums if self.bytewise]
@@ -130,11 +132,11 @@ class Multiply(Probe):
                 here = data + (step % 2 * depths + (thread_index() if self.chip.is_gpu else depth)) * 8 * lanes
                 rows = [(here + row * lanes).load(lanes) for row in range(self._rows)]
                 columns = [here[4 * lanes + column] for column in range(_COLUMNS)]
-                for place, (row, column) in enumerate(tile):
+                for place, (column, row) in enumerate(tile):
                     if self.bytewise:
                         dots[place].add(rows[row], columns[column])
                     else:
-                        sums[place].set(fma(rows[row], columns[column], sums[place]))
+                        sums[place].set(in_order(fma(rows[row], columns[column], sums[place])))
             for total, dot in zip(sums, dots):
                 total.set(dot.total())
         return reduce(operator.add, [total.get() for total in sums])
