@@ -31,7 +31,8 @@ IN_NUMPY: dict[str, Any] = {
     "pointwise": lambda library, mode, x, y: getattr(library, _MODES[mode])(x, y),
     "argmax": lambda _, logits: logits.argmax(-1),
 }
-IN_TORCH: dict[str, Any] = IN_NUMPY | {
+IN_TORCH: dict[str, Any] = {
+    **IN_NUMPY,
     "matmul": lambda torch, x, w, bias=None: torch.nn.functional.linear(x, w, bias),
     "matmul_residual": lambda torch, x, w, residual: torch.addmm(residual, x, w.T),
     "gated_matmul": lambda torch, x, gate, up: torch.nn.functional.silu(x @ gate.T) * (x @ up.T),
