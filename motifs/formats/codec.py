@@ -30,16 +30,17 @@ def _runs(field: Field, block: int) -> list[tuple[np.ndarray, np.ndarray, int, i
 
 
 def _read(field: Field, block: int, raw: np.ndarray) -> np.ndarray:
-    values = np.zeros((len(raw), block // field.every), np.uint16)
+    values = np.zeros((len(raw), block // field.every), np.uint32 if field.width > 16 else np.uint16)
     for indices, places, first, count, shift in _runs(field, block):
-        values[:, indices] |= (raw[:, places] >> first & (1 << count) - 1).astype(np.uint16) << shift
+        values[:, indices] |= (raw[:, places] >> first & (1 << count) - 1).astype(values.dtype) << shift
     if field.kind == "signed":
         return ((values << 16 - field.width).view(np.int16) >> 16 - field.width).astype(np.float32)
-    return (values.view(np.float16) if field.kind == "f16" else values).astype(np.float32)
+    return (values.view(field.float_type.numpy) if field.float_type else values).astype(np.float32)
 
 
 def _write(field: Field, block: int, raw: np.ndarray, values: np.ndarray) -> None:
-    numbers = values.astype(np.float16).view(np.int16) if field.kind == "f16" else values.astype(np.int16)
+    dtype = field.float_type
+    numbers = values.astype(dtype.numpy).view(f"i{dtype.size}") if dtype else values.astype(np.int16)
     for indices, places, first, count, shift in _runs(field, block):
         raw[:, places] |= (numbers.take(indices, 1) >> shift & (1 << count) - 1).astype(np.uint8) << first
 

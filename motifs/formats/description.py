@@ -29,12 +29,16 @@ class Field:
 
     every: int
     locate: Callable[[int], Iterable[int]]
-    #: "unsigned", "signed" (two's complement) or "f16".
+    #: "unsigned", "signed" (two's complement), "f16", "bf16" or "f32".
     kind: str = "unsigned"
 
     @cached_property
     def width(self) -> int:
         return len(list(self.locate(0)))
+
+    @property
+    def float_type(self) -> DType | None:
+        return next((dtype for dtype in DENSE if dtype.name == self.kind), None)
 
 
 def half(byte: int, every: int) -> Field:
@@ -48,9 +52,17 @@ class Format:
     name: str
     block: int
     size: int
+    #: A format that is made on demand, from a file's settings, is not registered.
+    listed: bool = field(default=True, kw_only=True)
+    #: Whether a row may end partway through its last block, which is still stored whole.
+    short_last_block: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        FORMATS[self.name] = self
+        if self.listed:
+            FORMATS[self.name] = self
+
+    def row_bytes(self, columns: int) -> int:
+        return -(-columns // self.block) * self.size
 
     def __repr__(self) -> str:
         return self.name

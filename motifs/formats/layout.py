@@ -106,11 +106,13 @@ def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
     layout.add(strings, largest)
 
 
-def _add_fields(layout: Layout, format: Quantised, halves: bool, per_row: bool, largest: int) -> None:
+def _add_fields(layout: Layout, format: Quantised, float_size: int, per_row: bool, largest: int) -> None:
+    """Adds the float fields of `float_size` bytes, or with 0, the integer ones."""
     strings: list[list[Bit]] = [[] for _ in range(1 if per_row else layout.parts)]
     firsts = {}
     for name, described in format.fields.items():
-        if (described.kind == "f16") == halves and (described.every >= layout.span) == per_row:
+        size = described.float_type.size if described.float_type else 0
+        if size == float_size and (described.every >= layout.span) == per_row:
             firsts[name] = len(strings[0])
             for part, string in enumerate(strings):
                 for column in range(0, layout.strip, described.every):
@@ -135,9 +137,9 @@ def layout_of(format: Format, on_gpu: bool) -> Layout:
             Layout(format, 4, 64, (0, 2, 1, 3)) if on_gpu else Layout(format, 1, max(64, format.block), (0, 1, 2, 3))
         )
         _add_codes(layout, format, 16 if on_gpu else 4)
-        for halves in (True, False):
+        for float_size in (4, 2, 0):
             for per_row in (False, True):
-                _add_fields(layout, format, halves, per_row, 16 if on_gpu else 2 if halves else 4)
+                _add_fields(layout, format, float_size, per_row, 16 if on_gpu else float_size or 4)
     for _, unit in sorted(layout.units, key=lambda pair: -pair[1].size):
         unit.start = layout.tile_bytes
         layout.tile_bytes += TILE_ROWS * len(unit.bits) * unit.size

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from treadle.lang import Index, Pointer, Value, as_value, f16, f32, fma, i32, look_up, target, u8, u32
+from treadle.lang import Index, Pointer, Value, as_value, f32, fma, i32, look_up, target, u8, u32
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.formats.description import Dense, Quantised
 from treadle.motifs.formats.layout import Layout, Section, Unit, place_of
@@ -23,7 +23,7 @@ def unit_address(layout: Layout, tile: Pointer, strip: Index, section: Section, 
 class Strip:
     """Units are loaded when they are first needed, which keeps few of them in registers."""
 
-    def __init__(self, layout: Layout, load: Callable[[Section, Unit, place_of], Value]) -> None:
+    def __init__(self, layout: Layout, load: Callable[[Section, Unit], Value]) -> None:
         self.layout, self._load = layout, cache(load)
         self.affine = cache(self._affine)
         self.quad = cache(self._quad)
@@ -38,6 +38,15 @@ class Strip:
             )
 
         return cls(layout, load)
+
+    def between_loads(self, other_work: Iterator[object]) -> Strip:
+        """The same strip, which advances `other_work` by a step whenever it loads a unit."""
+
+        def load(section: Section, unit: Unit) -> Value:
+            next(other_work, None)
+            return self._load(section, unit)
+
+        return Strip(self.layout, load)
 
     def contents(self) -> list[Value]:
         """Loads everything. `with_contents` makes the strip again from these values."""
@@ -71,8 +80,8 @@ class Strip:
     def _field(self, name: str, column: int) -> Value:
         field, (section, first) = self.format.fields[name], self.layout.fields[name]
         first += column // field.every * field.width
-        if field.kind == "f16":
-            return self._element(section, first, 2).view(f16).to(f32)
+        if dtype := field.float_type:
+            return self._element(section, first, dtype.size).view(dtype).to(f32)
         number, spare = self._bits(section, first, field.width).view(i32), 32 - field.width
         return (number << spare >> spare if field.kind == "signed" else number).to(f32)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.graph import Resident
-from treadle.lang.types import FROM_NUMPY
+from treadle.lang.types import from_numpy
 from treadle.motifs.formats import codec
 from treadle.motifs.formats.description import Format, Quantised, find_format
 from treadle.motifs.formats.packing import Measure, Pack, Packed
@@ -32,7 +32,7 @@ class Weight(Resident):
             raise InputError(f"a weight has shape [N, K] or [E, N, K], not {list(self.shape)}")
         if max(self.shape) >= 1 << 30:
             raise InputError(f"a weight of shape {list(self.shape)} is too large: each extent must be below 2^30")
-        if self.shape[-1] % self.format.block:
+        if self.shape[-1] % self.format.block and not self.format.short_last_block:
             raise InputError(f"{self.format} needs K to be a multiple of {self.format.block}, not {self.shape[-1]}")
         if data is not None and data.size != self.nbytes:
             raise InputError(
@@ -56,7 +56,7 @@ class Weight(Resident):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) // self.format.block * self.format.size
+        return math.prod(self.shape[:-1]) * self.format.row_bytes(self.shape[-1])
 
     def __repr__(self) -> str:
         return f"Weight({self.format}{list(self.shape)})"
@@ -76,13 +76,15 @@ class Weight(Resident):
         """A subclass whose bytes can be read again may let go of them here."""
 
     def dequantize(self) -> np.ndarray:
-        return codec.decode(self.format, self.blocks()).reshape(self.shape)
+        *rows, columns = self.shape
+        stored = columns + -columns % self.format.block
+        return codec.decode(self.format, self.blocks()).reshape(*rows, stored)[..., :columns]
 
 
 def quantize(floats: Any, format: str | Format) -> Weight:
     """A weight in the format, from floats shaped [N, K] or [E, N, K]. Each rounds to its nearest code."""
     values = np.ascontiguousarray(host_view(floats))
-    if values.dtype not in FROM_NUMPY or not FROM_NUMPY[values.dtype].is_float:
+    if (dtype := from_numpy(values.dtype)) is None or not dtype.is_float:
         raise InputError(f"quantize takes floats, not {values.dtype}")
     empty = Weight(format, values.shape)
     return Weight(empty.format, empty.shape, codec.encode(empty.format, values))
@@ -118,7 +120,7 @@ class Packing:
     def _pack(self, device: Device, weights: list[Weight]) -> Buffer:
         packed = self.packed
         sources = [device.borrow(weight.blocks()) for weight in weights]
-        buffer = device.allocate(packed.size)
+        buffer = device.allocate_for_streaming(packed.size)
         words = {
             "first": sources[0].address,
             "second": sources[-1].address,
@@ -127,7 +129,7 @@ class Packing:
             "rows": packed.arrangement.rows,
             "bands": packed.arrangement.tiles,
             "steps": packed.steps,
-            "row_bytes": packed.columns // packed.format.block * packed.format.size,
+            "row_bytes": packed.format.row_bytes(packed.columns),
         }
         functions = device.functions(self.schedules)
         device.program([Step(f, packed.bands, [(None, words[name]) for name in f.parameters]) for f in functions]).run(
