@@ -68,11 +68,14 @@ class Model:
                 f"context={context} is more than the {self.config.context} tokens that this model was made for"
             )
         self.precision, self._progress, self._ready = Options().within(None, precision).precision, progress, 0
-        self.parameters = Parameters(checkpoint, device, quantize, self._packed)
+        self.steps = self._make_steps(quantize)
+        self.parameters = self.steps.model
         cache = default_cache(self.parameters, device.is_host, self.precision) if cache is None else cache
         self._cache = cache_form(cache, self.config.head_dim)
-        self.steps = Steps(self.config, self.parameters)
         self._spare: list[Batch] = []
+
+    def _make_steps(self, quantize: str | None) -> Steps:
+        return Steps(self.config, Parameters(self.checkpoint, self.device, quantize, self._packed))
 
     def _packed(self, weight: Weight) -> None:
         self._ready += weight.nbytes

@@ -38,6 +38,13 @@ class Steps:
         self.config, self.model = config, model
         self.read, self.choose, self.decode = op(self._read), op(self._choose), op(self._decode)
 
+    def hidden(self, tokens: Tensor, places: Places, caches: Sequence[LayerCache], only_last: bool = False) -> Tensor:
+        """A model that is described some other way replaces this and `logits`."""
+        return decoder(self.config, self.model, tokens, places, caches, only_last)
+
+    def logits(self, x: Tensor) -> Any:
+        return output_logits(self.config, self.model, x)
+
     def _read(self, chunk: Tensor, memory: Sequence[Tensor], sequence: int, visible: int, wanted: str) -> Tensor | None:
         """Runs part of one prompt. `chunk` is laid out like a state, with a column for each token.
 
@@ -45,12 +52,12 @@ class Steps:
         """
         places = Places(chunk[POSITION][None], chunk[ROW], chunk[LENGTH, :1])
         caches = _caches(memory, visible, sequence)
-        x = decoder(self.config, self.model, chunk[TOKEN][None], places, caches, wanted == "last")[0]
-        return output_logits(self.config, self.model, x) if wanted == "all" else x if wanted == "last" else None
+        x = self.hidden(chunk[TOKEN][None], places, caches, wanted == "last")[0]
+        return self.logits(x) if wanted == "all" else x if wanted == "last" else None
 
     def _choose(self, x: Tensor, state: Tensor, sampling: Sequence[Any] | None, sequence: int | None = None) -> None:
         """Puts the token that follows each hidden state into the state: into one sequence's column, or all."""
-        own, logits = state if sequence is None else state[:, sequence, None], output_logits(self.config, self.model, x)
+        own, logits = state if sequence is None else state[:, sequence, None], self.logits(x)
         token = ops.sample(logits, own[SEED], *sampling) if sampling else ops.argmax(logits)
         assign(elementwise(identity, token.reshape(-1, 1), result_type=state.dtype), out=own[TOKEN, :, None])
 
@@ -58,5 +65,5 @@ class Steps:
         """Advances every sequence by one token, with nothing from the host."""
         assign(state[POSITION:] + 1, out=state[POSITION:])
         places = Places(state[POSITION, :, None], state[ROW], state[LENGTH])
-        x = decoder(self.config, self.model, state[TOKEN, :, None], places, _caches(memory, visible))
+        x = self.hidden(state[TOKEN, :, None], places, _caches(memory, visible))
         self._choose(x[:, 0], state, sampling)
