@@ -17,12 +17,12 @@ _HOMES = {
     "treadle.graph": ["Spec", "row_max", "row_sum"],
     "treadle.lang": ["motif"],
     "treadle.manifest": ["load_library", "route"],
-    "treadle.models": ["load_model"],
+    "treadle.loading": ["load_model"],
     "treadle.motifs.formats": ["Weight", "quantize"],
     "treadle.motifs.rows": ["compile", "op"],
     "treadle.runtime": ["Array", "synchronize"],
 }
-_PACKAGES = ["hipdnn", "lang", "motifs", "ops"]
+_PACKAGES = ["hipdnn", "lang", "motifs", "onnx", "ops"]
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 
 def run(
-    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, a safetensors folder or a Hugging Face name.")],
+    model: Annotated[str, Argument(metavar="MODEL", help="A GGUF file, a safetensors or ONNX folder, or a hub name.")],
     prompt: Annotated[str, Argument(metavar="PROMPT", help="Your message to the model.")],
     quantize: Annotated[str | None, Option(metavar="FORMAT", help="Convert the weights, as in q8_0.")] = None,
     device: Annotated[str | None, Option(metavar="D", help="Default: the first GPU, or else the CPU.")] = None,
@@ -24,7 +24,7 @@ def run(
     from rich.console import Console
 
     from treadle.errors import InputError
-    from treadle.models import load_model
+    from treadle.loading import load_model
 
     if not temperature and (top_k, top_p, seed) != (None, None, None):
         raise InputError("--top-k, --top-p and --seed have no effect at temperature 0. Add --temperature, such as 0.8.")
