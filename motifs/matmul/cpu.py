@@ -110,11 +110,16 @@ class CpuMatmul:
         ]
 
     def strips(self, share: Share, bands: Sequence[Value], step: Value) -> list[Weights]:
-        if isinstance(share.strips, PackedStrips):
-            for band in bands:
-                for line in range(0, share.strips.layout.tile_bytes, 64):
-                    (share.strips.tile(band, step) + self.tiling.ahead + line).prefetch()
-        return [share.strips.strip(band, step, row) for band in bands for row in range(0, TILE_ROWS, target().lanes)]
+        """Prefetches go out one by one among the loads. In a burst they would fill the queue, and stall the core."""
+        source, found = share.strips, list[Weights]()
+        for band in bands:
+            own = [source.strip(band, step, row) for row in range(0, TILE_ROWS, target().lanes)]
+            if isinstance(source, PackedStrips):
+                ahead = source.tile(band, step) + self.tiling.ahead
+                lines = [ahead + line for line in range(0, source.layout.tile_bytes, 64)]
+                own[0] = own[0].between_loads(map(Pointer.prefetch, lines))
+            found += own
+        return found
 
     def sweep_tokens(
         self,

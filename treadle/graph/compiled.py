@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import update_wrapper
 from typing import Any
 
@@ -140,7 +142,7 @@ class Compiled:
         any_order = any(items[place].is_transposed for place in arrays)
         any_order = any_order and all(library_for(array).makes_views for array in arrays.values())
         signature = Signature(nesting(values), keywords, items, any_order)
-        with self._planning:
+        with self._planning, _collector_paused():
             plan = self._plan_on(device, signature, aliasing)
             binding = Binding(plan, signature.numbers, device, list(arrays.values()), layouts)
             if len(self._bindings) >= _BINDINGS_KEPT:
@@ -186,6 +188,18 @@ class Compiled:
                 return result if out is None else _deliver(result, out)
         except InputError as error:
             raise self._named(error) from None
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many small objects that all stay alive, and searching them for cycles takes a third of its time."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 def _with_op(error: InputError, name: str) -> InputError:

@@ -57,10 +57,12 @@ def _as_int(operation: Callable[[Any, Any], Any]) -> Any:
 class Symbolic:
     """A whole coefficient times atoms. An atom is a symbol, or the text of any other expression."""
 
-    __slots__ = ("atoms", "coefficient", "symbols")
+    __slots__ = ("atoms", "coefficient", "spelling", "symbols", "valid_for")
 
     def __init__(self, symbols: Symbols, coefficient: int, atoms: tuple[str, ...]) -> None:
         self.symbols, self.coefficient, self.atoms = symbols, coefficient, atoms
+        #: How much was known when it was found to be in its simplest form, and its text in that form.
+        self.valid_for, self.spelling = -1, ""
 
     __lt__, __le__ = _comparison("<", ">=", operator.lt), _comparison("<=", ">", operator.le)
     __gt__, __ge__ = _comparison(">", "<=", operator.gt), _comparison(">=", "<", operator.ge)
@@ -104,7 +106,7 @@ class Symbolic:
         if isinstance(other, Symbolic):
             return simplify(Symbolic(self.symbols, self.coefficient * other.coefficient, self.atoms + other.atoms))
         if isinstance(other, int):
-            return simplify(Symbolic(self.symbols, self.coefficient * other, self.atoms))
+            return simplify(self if other == 1 else Symbolic(self.symbols, self.coefficient * other, self.atoms))
         return int(self) * other
 
     __rmul__ = __mul__
@@ -144,7 +146,10 @@ Extent = Any
 
 def simplify(size: Size) -> Size:
     """The size with everything that has been learnt so far put in."""
-    if not isinstance(size, Symbolic):
+    if not isinstance(size, Symbolic) or size.valid_for == len(size.symbols.known):
+        return size
+    if size.spelling and size.symbols.known.keys().isdisjoint(size.atoms):
+        size.valid_for = len(size.symbols.known)
         return size
     coefficient, atoms, pending = size.coefficient, [], list(size.atoms)
     while pending:
@@ -157,7 +162,14 @@ def simplify(size: Size) -> Size:
         else:
             coefficient *= value.coefficient
             pending += value.atoms
-    return Symbolic(size.symbols, coefficient, tuple(sorted(atoms))) if atoms and coefficient else coefficient
+    if not atoms or not coefficient:
+        return coefficient
+    simplest = Symbolic(size.symbols, coefficient, tuple(sorted(atoms)))
+    if simplest.atoms == size.atoms and coefficient == size.coefficient:
+        simplest = size
+    simplest.valid_for = len(size.symbols.known)
+    simplest.spelling = " * ".join([str(coefficient)] * (coefficient != 1) + list(simplest.atoms))
+    return simplest
 
 
 def is_fixed(size: Size) -> bool:
@@ -172,15 +184,13 @@ def example(size: Size) -> int:
 
 
 def text(size: Size) -> str:
-    size = simplify(size)
-    if not isinstance(size, Symbolic):
-        return str(size)
-    return " * ".join([str(size.coefficient)] * (size.coefficient != 1) + list(size.atoms))
+    size = simplify(size) if type(size) is Symbolic else size
+    return size.spelling if type(size) is Symbolic else str(size)
 
 
 def same(a: Any, b: Any) -> bool:
     """Whether two sizes are equal in every call that the plan serves. It records no guard."""
-    return text(a) == text(b)
+    return a is b or (a == b if type(a) is type(b) is int else text(a) == text(b))
 
 
 def product(sizes: Iterable[Size]) -> Extent:

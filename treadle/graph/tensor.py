@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.graph.nodes import Resident, Source, current_graph
 from treadle.graph.operations import Map, Operation, Reduce, Slot
-from treadle.graph.sizes import Extent, Size, Symbolic, least, most, product, quotient, same, text
+from treadle.graph.sizes import Extent, Size, Symbolic, least, most, product, quotient, same, simplify, text
 from treadle.graph.terms import inputs_first, working_type
 from treadle.graph.views import Shape, broadcast_shape, merged_axes, strides_after_reshape
 from treadle.lang import DType, Value, as_value, f32, f64, i64, larger, pointer, select, trace
@@ -69,7 +69,7 @@ class Tensor:
 
     @classmethod
     def of(cls, source: Source) -> Tensor:
-        return cls(source, source.shape, dense_strides(source.shape))
+        return cls(source, tuple(map(simplify, source.shape)), dense_strides(source.shape))
 
     @property
     def dtype(self) -> DType:
@@ -93,20 +93,28 @@ class Tensor:
     def __bool__(self) -> bool:
         raise mistake("a tensor has no truth while its op is traced: use `select`")
 
-    def covers(self, shape: Shape | None = None, strides: Shape | None = None) -> bool:
-        """Whether the view (or these of its axes) is the whole of a node's result, in order."""
-        shape, strides = (self.shape, self.strides) if shape is None or strides is None else (shape, strides)
-        axes = merged_axes(shape, strides)
-        in_order = len(axes) <= 1 and all(same(stride, 1) for _, stride in axes)
-        return (
-            in_order and not self.read_as and same(self.offset, 0) and same(product(shape), product(self.source.shape))
-        )
+    def covers(self) -> bool:
+        """Whether the view is the whole of its source, in order."""
+        return self._covered_at_first or self._covers(self.shape, self.strides)
+
+    @cached_property
+    def _covered_at_first(self) -> bool:
+        """Learning more about the sizes can only make it true."""
+        return self._covers(self.shape, self.strides)
+
+    def _covers(self, shape: Shape, strides: Shape) -> bool:
+        size: Extent = 1
+        for extent, stride in zip(reversed(shape), reversed(strides)):
+            if not same(stride, size) and not same(extent, 1):
+                return False
+            size = size * extent
+        return not self.read_as and same(self.offset, 0) and same(size, product(self.source.shape))
 
     def spreads_rows(self) -> bool:
         """Whether it repeats each value of a reduction along that value's row."""
         reduced = self.source.reduced
         along = reduced is not None and self.ndim > 0 and same(self.shape[-1], reduced) and same(self.strides[-1], 0)
-        return along and self.covers(self.shape[:-1], self.strides[:-1])
+        return along and self._covers(self.shape[:-1], self.strides[:-1])
 
     def apply_motif(self, function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]) -> Tensor:
         return elementwise(function, *arguments, **options)
@@ -169,6 +177,8 @@ class Tensor:
     def broadcast_to(self, shape: Shape) -> Tensor:
         """An elementwise result is recomputed at the larger shape, so that it still fuses."""
         new = len(shape) - self.ndim
+        if not new and all(map(same, shape, self.shape)):
+            return self
         if new < 0 or not all(map(operator.eq, broadcast_shape([shape, self.shape]), shape)):
             raise InputError(f"{self} does not broadcast to {list(shape)}")
         strides = (0,) * new + tuple(

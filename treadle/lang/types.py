@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
 Kind = Literal["bool", "int", "uint", "float", "address"]
@@ -16,12 +17,19 @@ class DType:
     name: str
     kind: Kind
     bits: int
-    numpy: np.dtype
+    #: NumPy's name for it.
+    numpy_name: str
 
-    @property
+    @cached_property
+    def numpy(self) -> np.dtype:
+        if self.numpy_name == "bfloat16":  # It takes longer to import than NumPy itself.
+            import_module("ml_dtypes")
+        return np.dtype(self.numpy_name)
+
+    @cached_property
     def size(self) -> int:
         """Bytes per element in memory."""
-        return self.numpy.itemsize
+        return -(-self.bits // 8)
 
     @property
     def is_float(self) -> bool:
@@ -39,18 +47,22 @@ class DType:
         return "boolean" if self is boolean else self.name
 
 
-boolean = DType("bool", "bool", 1, np.dtype(np.bool_))
-i8, i16, i32, i64 = (DType(f"i{bits}", "int", bits, np.dtype(f"int{bits}")) for bits in (8, 16, 32, 64))
-u8, u16, u32, u64 = (DType(f"u{bits}", "uint", bits, np.dtype(f"uint{bits}")) for bits in (8, 16, 32, 64))
-f16, f32, f64 = (DType(f"f{bits}", "float", bits, np.dtype(f"float{bits}")) for bits in (16, 32, 64))
-bf16 = DType("bf16", "float", 16, np.dtype(ml_dtypes.bfloat16))
+boolean = DType("bool", "bool", 1, "bool")
+i8, i16, i32, i64 = (DType(f"i{bits}", "int", bits, f"int{bits}") for bits in (8, 16, 32, 64))
+u8, u16, u32, u64 = (DType(f"u{bits}", "uint", bits, f"uint{bits}") for bits in (8, 16, 32, 64))
+f16, f32, f64 = (DType(f"f{bits}", "float", bits, f"float{bits}") for bits in (16, 32, 64))
+bf16 = DType("bf16", "float", 16, "bfloat16")
 
-global_address = DType("global_address", "address", 64, np.dtype(np.uint64))
-shared_address = DType("shared_address", "address", 64, np.dtype(np.uint64))
+global_address = DType("global_address", "address", 64, "uint64")
+shared_address = DType("shared_address", "address", 64, "uint64")
 
 DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32, u64, boolean)}
-FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
+BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}
 UNSIGNED = {8: u8, 16: u16, 32: u32, 64: u64}
+
+
+def from_numpy(dtype: np.dtype) -> DType | None:
+    return BY_NUMPY_NAME.get(dtype.name) if dtype.isnative else None
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -212,6 +212,11 @@ def as_value(number: Any, like: DType | None = None) -> Value:
 
 def agree(*numbers: Number) -> list[Value]:
     """The numbers as values of one type and one length."""
+    first = numbers[0]
+    if isinstance(first, Value) and all(
+        type(n) is Value and (n.dtype, n.lanes) == (first.dtype, first.lanes) for n in numbers
+    ):
+        return list(numbers)  # type: ignore[arg-type]
     like = next((number.dtype for number in numbers if isinstance(number, Value)), None)
     values = [as_value(number, like) for number in numbers]
     dtype, lanes = values[0].dtype, max(value.lanes for value in values)

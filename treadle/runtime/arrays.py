@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import InputError
 from treadle.lang import DType
-from treadle.lang.types import DTYPES, FROM_NUMPY
+from treadle.lang.types import BY_NUMPY_NAME, DTYPES, from_numpy
 from treadle.runtime import dlpack
 from treadle.runtime.device import Buffer, Device
 from treadle.runtime.registry import GPU_KINDS, open_device
@@ -24,14 +27,16 @@ def dtype_of(name: Any) -> DType:
     """Treadle's type for its own name for one, or for anything that NumPy takes as a dtype."""
     if isinstance(name, DType):
         return name
-    try:
-        return DTYPES[name] if isinstance(name, str) and name in DTYPES else FROM_NUMPY[np.dtype(name)]
-    except (KeyError, TypeError):
-        raise InputError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}") from None
+    found = DTYPES.get(name) or BY_NUMPY_NAME.get(name) if isinstance(name, str) else None
+    with contextlib.suppress(TypeError):
+        found = found or from_numpy(np.dtype(name))
+    if found is None:
+        raise InputError(f"dtype {name} is not supported; use one of {', '.join(DTYPES)}")
+    return found
 
 
 def dense_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple(accumulate(reversed(shape[1:]), operator.mul, initial=1))[::-1] if shape else ()
 
 
 @dataclass(eq=False)
@@ -168,7 +173,7 @@ class _Torch(_Native):
 
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
-        self.types = {dtype: getattr(torch, dtype.numpy.name) for dtype in DTYPES.values()}
+        self.types = {dtype: getattr(torch, dtype.numpy_name) for dtype in DTYPES.values()}
 
     def look(self, array: Any, kept: list[Any]) -> tuple[int, Any]:
         try:

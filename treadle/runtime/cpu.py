@@ -21,6 +21,7 @@ from treadle.targets.catalogue import host_features
 from treadle.targets.compiler import start_llvm
 
 _ALIGNMENT, _HUGE_PAGE = 256, 1 << 21
+_SLAB = 8 * _HUGE_PAGE
 
 
 def thread_count() -> int:
@@ -33,7 +34,7 @@ def thread_count() -> int:
 
 def aligned_bytes(size: int) -> np.ndarray:
     """NumPy asks for huge pages for large arrays, which they get where they are aligned."""
-    alignment = _HUGE_PAGE if size >= 8 * _HUGE_PAGE else _ALIGNMENT
+    alignment = _HUGE_PAGE if size >= _SLAB else _ALIGNMENT
     try:
         room = np.empty(size + alignment, np.uint8)
     except (MemoryError, ValueError):
@@ -72,6 +73,7 @@ class Cpu(Device):
         word = np.zeros(1, np.int32)
         self.fault, self.fault_address = word.data, word.ctypes.data
         self._pool: pool.Pool | None = None
+        self._slab = aligned_bytes(0)
         os.register_at_fork(after_in_child=self._forget_threads)
 
     @property
@@ -90,6 +92,16 @@ class Cpu(Device):
 
     def allocate(self, size: int) -> Buffer:
         memory = aligned_bytes(size)
+        return Buffer(memory.ctypes.data, size, memory)
+
+    def allocate_for_streaming(self, size: int) -> Buffer:
+        """Buffers too small for huge pages of their own share slabs. A slab is freed with the last of its buffers."""
+        if not _SLAB // 256 <= size < _SLAB:
+            return self.allocate(size)
+        with self.lock:
+            if len(self._slab) < size:
+                self._slab = aligned_bytes(max(_SLAB, 4 * size))
+            memory, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return Buffer(memory.ctypes.data, size, memory)
 
     def write(self, address: int, source: np.ndarray, stream: int = 0) -> None:

@@ -167,6 +167,10 @@ class Device(ABC):
         self.write(buffer.address, np.ascontiguousarray(source), stream)
         return buffer
 
+    def allocate_for_streaming(self, size: int) -> Buffer:
+        """Memory that will be kept, and read from end to end again and again."""
+        return self.allocate(size)
+
     def borrow(self, source: np.ndarray) -> Buffer:
         """A contiguous host array for kernels to read: the array itself, if they can."""
         return Buffer(source.ctypes.data, source.nbytes, source) if self.is_host else self.upload(source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from importlib import import_module
@@ -64,7 +65,9 @@ def _create(name: str) -> Device:
 
 def best_device() -> Device:
     """The first GPU that works, or else the CPU."""
-    for kind in GPU_KINDS:
+    # AMD's bindings are slow to import, and without one of these files they could find nothing.
+    may_have_amd = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
+    for kind in GPU_KINDS if may_have_amd else ["cuda"]:
         try:
             return open_device(kind)
         except DeviceError:
