@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import InputError
@@ -30,10 +30,13 @@ from treadle.motifs.formats.arrangement import Halves, InOrder, Paired
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.launches import Launches
+from treadle.motifs.matmul.operand_routes import GEMM
+from treadle.motifs.matmul.origins import Origin, is_elementwise, origin_of
 from treadle.motifs.matmul.problem import MOST_TOKENS, MatmulProblem
 from treadle.motifs.matmul.routes import MATMUL
 from treadle.motifs.rope import Partner
 from treadle.motifs.rows.publish import index_tensor
+from treadle.routing import Route
 
 MOST_EXPERTS = 4096
 
@@ -45,37 +48,58 @@ class Matmul(Core):
     format: Format
     shape: tuple[int, ...]
     plain: bool
+    #: The weight may be computed by maps where it is read.
+    computed: bool = False
+    #: x is [..., M, K], with M rows for each matrix of the stack.
+    batched: bool = False
 
     def in_memory(self, place: int) -> bool:
-        return place > 0
+        return place > self.computed
 
     def sibling_key(self, node: Node) -> Hashable | None:
         """Packed weights that want the same form of the same input."""
         kind = self.format if isinstance(self.format, Dense) else "quantised"
-        return None if self.plain else (kind, self.shape[:-2], *(tensor.key for tensor in node.inputs))
+        return None if self.plain else (kind, self.shape[:-2], self.batched, *(tensor.key for tensor in node.inputs))
 
     def can_finish(self, nodes: Sequence[Node]) -> bool:
         return arrangement_for(nodes) is not None
 
     def lower(self, group: Group, plan: Lowering) -> None:
+        problem = self.problem(group, plan)
+        plan.routes.append(route_for(problem, group))
+        Launches(group, plan, problem, plan.routes[-1]).add()
+
+    def problem(self, group: Group, plan: Lowering) -> MatmulProblem:
         first, shapes = group.cores[0], []
         for finish in group.finishes:
             own, arrangement = finish.cores[0].operation, arrangement_for(finish.nodes)
             assert isinstance(own, Matmul) and arrangement is not None
             shapes.append(Packed(own.format, arrangement, self.shape[-1], plan.target.is_gpu, product(self.shape[:-2])))
         x, exact = first.inputs[0], first.options.precision == "exact"
-        tokens = size_class(product(x.shape[:-1]), MOST_TOKENS)
+        tokens = self.tokens(x)
         chosen, probe = len(self.shape) == 3, plan.arguments(group)
         copies = [self.copies(probe, tensor) for tensor in first.inputs[: 1 + self.plain]]
-        problem = MatmulProblem(plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, chosen, *copies)
-        plan.routes.append(MATMUL.route(problem, first.options.route))
-        Launches(group, plan, problem, plan.routes[-1]).add()
+        problem = MatmulProblem(
+            plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, chosen, copies[0], all(copies[1:])
+        )
+        origins = origin_of(x, group), origin_of(first.inputs[1], group) if self.plain else Origin()
+        is_open = origins[0].turned or origins[1] != Origin()
+        return replace(problem, origins=origins if is_open else problem.origins, even=self.batched)
+
+    def tokens(self, x: Tensor) -> int:
+        rows, shares = (x.shape[-2], self.shape[0]) if self.batched else (product(x.shape[:-1]), 1)
+        return shares * size_class(rows, MOST_TOKENS)
 
     def copies(self, probe: Arguments, tensor: Tensor) -> bool:
         if not probe.plan.target.has("warpgroup_multiply") or tensor.dtype.bits != 16 or self.shape[-1] % 8:
             return False
         term = probe.term(tensor, self.shape[-1])
         return isinstance(term, Operand) and term.columns == ((0, 1),) and term.alignment == 16
+
+
+def route_for(problem: MatmulProblem, group: Group) -> Route:
+    table = MATMUL if problem.origins == (Origin(), Origin()) else GEMM
+    return table.route(problem, group.cores[0].options.route)
 
 
 def arrangement_for(nodes: Sequence[Node]) -> InOrder | None:
@@ -93,6 +117,11 @@ def arrangement_for(nodes: Sequence[Node]) -> InOrder | None:
     return Halves(rows, partner.head, partner.dims // 2) if fits else None
 
 
+def check_size(x: Tensor, shape: tuple[int, ...], name: str) -> None:
+    if product(x.shape[:-1]) >= 1 << 30 or max(shape) >= 1 << 30:
+        raise InputError(f"x {x} by {name} {list(shape)} is too large: rows, N and K must each be below 2^30")
+
+
 def project(x: Any, weight: Any, ids: Any = None, name: str = "w") -> Tensor:
     """x [..., K] times a weight [N, K], in f32. With ids, each row takes its own matrix of a stack [E, N, K]."""
     x, rank = float_tensor(x, "x"), 2 if ids is None else 3
@@ -102,8 +131,7 @@ def project(x: Any, weight: Any, ids: Any = None, name: str = "w") -> Tensor:
     if len(shape) != rank or x.shape[-1] != shape[-1]:
         wanted = "[E, N, K]" if rank == 3 else "[N, K]"
         raise InputError(f"x has shape {list(x.shape)} and {name} {list(shape)}; they must be [..., K] and {wanted}")
-    if product(x.shape[:-1]) >= 1 << 30 or max(shape) >= 1 << 30:
-        raise InputError(f"x {x} by {name} {list(shape)} is too large: rows, N and K must each be below 2^30")
+    check_size(x, shape, name)
     inputs = [x, weight] if plain else [x]
     if ids is not None:
         ids = index_tensor(ids, "ids")
@@ -115,5 +143,17 @@ def project(x: Any, weight: Any, ids: Any = None, name: str = "w") -> Tensor:
     if not all(shape):
         return full(result, 0.0, f32)
     if plain:
-        return apply(Matmul(DENSE[weight.dtype], shape, True), inputs, result, f32)
+        return apply(Matmul(DENSE[weight.dtype], shape, True, is_elementwise(weight)), inputs, result, f32)
     return apply(Matmul(weight.format, shape, False), inputs, result, f32, weight=weight)
+
+
+def project_batches(x: Tensor, weights: Tensor | Weight) -> Tensor:
+    """x [..., M, K] times weights [..., N, K] with the same leading axes, in f32."""
+    shape = (int(product(weights.shape[:-2])), int(weights.shape[-2]), int(weights.shape[-1]))
+    result = (*x.shape[:-1], shape[1])
+    check_size(x, (shape[0] * shape[1], shape[2]), "b")
+    if not all(shape):
+        return full(result, 0.0, f32)
+    if isinstance(weights, Weight):
+        return apply(Matmul(weights.format, shape, False, batched=True), [x], result, f32, weight=weights)
+    return apply(Matmul(DENSE[weights.dtype], shape, True, is_elementwise(weights), True), [x, weights], result, f32)

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from treadle.graph import Arguments, Extent, Finish, Group, Lowering, Tensor, ceil_div, least, product
+from treadle.graph import Arguments, Extent, Finish, Group, Lowering, Tensor, Term, ceil_div, least, product
 from treadle.lang import f16, f32, i32, u8
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.formats.weight import Packing
 from treadle.motifs.matmul import gpu_tilings
+from treadle.motifs.matmul.combine import combine
 from treadle.motifs.matmul.cpu import CpuMatmul, CpuTiling
 from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.gpu_dense import DenseMatmul, DenseTiling
 from treadle.motifs.matmul.gpu_matrix import MatrixMatmul, MatrixTiling
 from treadle.motifs.matmul.gpu_vector import VectorMatmul, VectorTiling
 from treadle.motifs.matmul.multipliers import MULTIPLIERS, StageOrder
+from treadle.motifs.matmul.operand_routes import COMBINE, after_combining, moved
+from treadle.motifs.matmul.origins import turned_term
 from treadle.motifs.matmul.prepare import Destination, Input, Prepare, PreparedRows
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.motifs.matmul.product import Product, Segment
 from treadle.motifs.matmul.stages import PreparedStages
-from treadle.motifs.matmul.tokens import ChosenTokens, Sort, SortedTokens, Tokens
+from treadle.motifs.matmul.tokens import BatchedTokens, ChosenTokens, Sort, SortedTokens, Tokens
 from treadle.motifs.rows.core import team_for
 from treadle.routing import Route
 
@@ -28,13 +32,18 @@ class Launches:
     def __init__(self, group: Group, plan: Lowering, problem: MatmulProblem, route: Route) -> None:
         self.group, self.plan, self.problem, self.route = group, plan, problem, route
         self.tiling, first = route.settings[-1], group.cores[0]
-        self.x, self.ids = first.inputs[0], first.inputs[-1] if problem.chosen else None
+        self.x, self.ids = first.inputs[0], first.inputs[-1] if problem.chosen and not problem.even else None
+        self.weight = first.inputs[1] if problem.plain else None
         self.rows = product(self.x.shape[:-1])
         self.slots = self.tiling.slots if isinstance(self.tiling, CpuTiling) else getattr(self.tiling, "tokens", 1)
         self.tiles = ceil_div(self.rows, self.slots)
+        if problem.even:
+            self.tiles = problem.matrices * ceil_div(self.x.shape[-2], self.slots)
         self.sorted: tuple[Tensor, Tensor] | None = None
 
     def add(self) -> None:
+        if self.route.kernels[0] == COMBINE:
+            self.combine()
         if self.ids is not None and self.slots > 1:
             self.sort(self.ids)
         if isinstance(self.tiling, MatrixTiling):
@@ -57,6 +66,14 @@ class Launches:
             blocks = self.tiles * work.starts(tiling.streams * tiling.bands)[-1]
             arguments.launch(CpuMatmul(self.route.family, work, tiling, form, activations(arguments)), blocks, "matmul")
 
+    def combine(self) -> None:
+        """From here on, the operands are the pass's copies, and the route is what follows it."""
+        moves = moved(self.problem)
+        operands = zip((self.x, self.weight), self.problem.origins, moves)
+        made = combine(self.group, self.plan, [(x, origin) for x, origin, move in operands if move and x is not None])
+        self.x, self.weight = made[0] if moves[0] else self.x, made[-1] if moves[1] else self.weight
+        self.problem, self.route = after_combining(self.problem), replace(self.route, kernels=self.route.kernels[1:])
+
     def sort(self, ids: Tensor) -> None:
         """Each matrix that is used leaves at most one tile partly filled."""
         experts, target, arguments = self.problem.matrices, self.problem.target, self.plan.arguments(self.group)
@@ -73,6 +90,9 @@ class Launches:
 
     def tokens(self, arguments: Arguments) -> Tokens:
         count = arguments.variable(self.rows)
+        if self.problem.even:
+            sizes = self.x.shape[-2], ceil_div(self.x.shape[-2], self.slots)
+            return BatchedTokens(count, arguments.variable(sizes[0]), arguments.variable(sizes[1]), self.slots)
         if self.sorted:
             return SortedTokens(count, *map(arguments.address, self.sorted))
         return (
@@ -89,21 +109,20 @@ class Launches:
         return Product(tuple(segments), self.tokens(arguments))
 
     def segment(self, arguments: Arguments, finish: Finish, shape: Packed) -> Segment:
-        cores = finish.cores
-        memory = (
-            arguments.operand(cores[0].inputs[1], shape.columns)
-            if self.problem.plain
-            else arguments.prepared(Packing(shape), [core.extras["weight"] for core in cores])
-        )
-        return Segment(
-            shape, memory, tuple(map(self.group.cores.index, cores)), arguments.sinks(finish.nodes, finish.width)
-        )
+        cores, turned = finish.cores, self.problem.origins[1].turned and not self.problem.target.is_gpu
+        memory: str | Term
+        if self.weight is None:
+            memory = arguments.prepared(Packing(shape), [core.extras["weight"] for core in cores])
+        else:
+            memory = turned_term(arguments, self.weight) if turned else arguments.term(self.weight, shape.columns)
+        results = tuple(map(self.group.cores.index, cores))
+        return Segment(shape, memory, results, arguments.sinks(finish.nodes, finish.width), turned)
 
     def prepare(self, destination: Callable[[Arguments], Destination], slots: Extent) -> None:
         target, columns, arguments = self.problem.target, self.problem.columns, self.plan.arguments(self.group)
         height = (
             1
-            if target.is_gpu or self.problem.chosen
+            if target.is_gpu or self.ids is not None
             else max(1, min(8192 // columns, self.problem.tokens // (2 * target.processors)))
         )
         threads = max(team_for(target, columns, 8 if self.problem.tokens <= 64 else 16, 512), target.wave)
@@ -121,7 +140,7 @@ class Launches:
         if len(self.route.kernels) == 1:
             return self.input
         # A register tile may read past the last slot.
-        slots = self.tiles * self.slots if self.sorted else self.rows
+        slots = self.tiles * self.slots if self.sorted or self.problem.even else self.rows
         memory = self.plan.scratch(u8, slots + getattr(self.tiling, "tokens", 0), form.row_bytes)
 
         def rows(arguments: Arguments) -> PreparedRows:

@@ -9,6 +9,7 @@ from treadle.motifs.formats import Dense, Quantised
 from treadle.motifs.formats.layout import TILE_ROWS, Layout
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.forms import ByteRows, FloatRows
+from treadle.motifs.matmul.origins import Origin
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class MatmulProblem:
     #: Whether the input, and the weights, are in memory as aligned runs of 16 bytes that can be copied as they are.
     input_copies: bool = False
     weights_copy: bool = True
+    #: Where the input and the weights come from, if the route has a say in how they are read.
+    origins: tuple[Origin, Origin] = (Origin(), Origin())
+    #: Each matrix of the stack has an equal share of the tokens.
+    even: bool = False
 
     def __str__(self) -> str:
         weights = ", ".join(f"{s.format}[{s.arrangement.rows * s.arrangement.weights}]" for s in self.shapes)
@@ -36,7 +41,9 @@ class MatmulProblem:
             if self.tokens >= MOST_TOKENS
             else f"M={low}..{self.tokens}"
         )
-        return f"{tokens} K={self.columns} N={weights}{stack}{', exact' * self.exact} on {self.target.name}"
+        tokens = f"M<={self.tokens // self.matrices} each" if self.even else tokens
+        notes = ", exact" * self.exact + "".join(f", {name} {o}" for name, o in zip("AB", self.origins) if str(o))
+        return f"{tokens} K={self.columns} N={weights}{stack}{notes} on {self.target.name}"
 
     @property
     def columns(self) -> int:
@@ -104,6 +111,8 @@ class MatmulProblem:
 
     def tiles(self, slots: int) -> int:
         """About how many tiles of slots are used. Rows that choose among matrices spread over more of them."""
+        if self.even:
+            return self.matrices * -(-self.tokens // self.matrices // slots)
         if not self.chosen or slots == 1:
             return -(-self.tokens // slots)
         met = self.matrices * (1 - (1 - 1 / self.matrices) ** self.tokens)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from treadle.graph import Cursor, Operand, Term, grain_of
+from treadle.graph import Cursor, Term, grain_of
 from treadle.lang import (
     Index,
     Value,
@@ -26,10 +26,11 @@ from treadle.lang import (
     u8,
     when,
 )
+from treadle.motifs.formats import Dense
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.tokens import Tokens
-from treadle.motifs.matmul.weights import PackedStrips, PlainStrips, Strips
+from treadle.motifs.matmul.weights import PackedStrips, PlainStrips, Strips, TurnedStrips
 
 #: (slot in the tile, row from the first band, lanes) -> finished sums.
 ReadSums = Callable[[Index, Index, int], Value]
@@ -40,11 +41,13 @@ class Segment:
     """A weight, or an interleaved pair of them, with its epilogue."""
 
     shape: Packed
-    #: The parameter that points at the packed weight, or a plain array.
-    memory: str | Operand
+    #: The parameter that points at the packed weight, or the term that reads a plain one.
+    memory: str | Term
     #: The numbers by which the sinks know the product of each weight.
     results: tuple[int, ...]
     sinks: tuple[Term, ...]
+    #: The term reads the weight's transpose.
+    turned: bool = False
 
     @property
     def bands(self) -> int:
@@ -155,9 +158,10 @@ class Epilogue:
 
 def _strips(segment: Segment, matrix: Index) -> Strips:
     shape = segment.shape
-    if isinstance(segment.memory, Operand):
-        rows = shape.arrangement.rows
-        return PlainStrips(segment.memory, rows, shape.columns, as_value(matrix).to(i64) * rows)
+    if isinstance(segment.memory, Term):
+        assert isinstance(shape.format, Dense)
+        rows, kind = shape.arrangement.rows, TurnedStrips if segment.turned else PlainStrips
+        return kind(segment.memory, shape.format.dtype, rows, shape.columns, as_value(matrix).to(i64) * rows)
     memory, bands = pointer(segment.memory, u8).constant(), as_value(matrix).to(i64) * segment.bands
     magnitudes = (memory + shape.tiles_bytes).cast(f32) + bands * TILE_ROWS if shape.has_magnitudes else None
     return PackedStrips(shape.layout, shape.steps, memory + bands * (shape.steps * shape.layout.tile_bytes), magnitudes)

@@ -23,6 +23,7 @@ from treadle.lang import (
     shared,
     smaller,
     thread_index,
+    u32,
     variable,
     when,
 )
@@ -44,6 +45,30 @@ class Tokens:
 
     def row(self, slot: Index) -> Index:
         return slot
+
+
+@dataclass(frozen=True)
+class BatchedTokens(Tokens):
+    """Each matrix has the next `each` rows, in `tiles` tiles of its own."""
+
+    each: str
+    tiles: str
+    size: int
+    known_early = False
+
+    def _locate(self, tile: Index) -> tuple[Value, Value]:
+        """A tile's matrix, and its first row among that matrix's."""
+        tiles = parameter(self.tiles).to(u32)
+        matrix = as_value(tile).to(u32) // tiles
+        return matrix.to(i32), (tile - matrix * tiles).to(i32) * self.size
+
+    def tile(self, index: Value, size: int) -> tuple[Index, Value]:
+        (matrix, first), each = self._locate(index), parameter(self.each).to(i32)
+        return matrix, select(matrix * each < parameter(self.count), smaller(each - first, size), 0)
+
+    def row(self, slot: Index) -> Index:
+        matrix, first = self._locate(slot // self.size)
+        return matrix * parameter(self.each).to(i32) + first + slot % self.size
 
 
 def _expert(ids: Operand, row: Index, experts: int) -> tuple[Value, Value]:

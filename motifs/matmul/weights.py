@@ -7,8 +7,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from treadle.graph import Cursor, Operand
-from treadle.lang import Index, Pointer, Value, as_value, f32, i64, join, lane_index, select, smaller, target, u32
+from treadle.graph import Cursor, Operand, Term, grain_of
+from treadle.lang import (
+    DType,
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    f32,
+    i64,
+    join,
+    lane_index,
+    loop,
+    otherwise,
+    select,
+    shared,
+    smaller,
+    target,
+    u32,
+    when,
+)
 from treadle.motifs.formats import DENSE
 from treadle.motifs.formats.layout import TILE_ROWS, Layout, Section, Unit, layout_of
 from treadle.motifs.formats.packing import tile_at
@@ -43,7 +61,9 @@ class PackedStrips:
 class PlainStrips:
     """Rows past the last repeat it, and columns past the last are zero."""
 
-    operand: Operand
+    #: An array, or the maps that compute the weights from arrays.
+    operand: Term
+    dtype: DType
     rows: int
     columns: int
     first_row: Index
@@ -51,15 +71,21 @@ class PlainStrips:
 
     @property
     def layout(self) -> Layout:
-        return layout_of(DENSE[self.operand.dtype if target().is_gpu else f32], target().is_gpu)
+        return layout_of(DENSE[self.dtype if target().is_gpu else f32], target().is_gpu)
 
     @property
     def steps(self) -> int:
         return -(-self.columns // self.layout.span)
 
     def piece(self, row: Index, column: Index) -> Pointer:
-        row = as_value(smaller(row, self.rows - 1)).to(i64) + self.first_row
-        return self.operand.address(row) + column
+        assert isinstance(self.operand, Operand)
+        return self.operand.address(self._row(row)) + column
+
+    def _row(self, row: Index) -> Value:
+        return as_value(smaller(row, self.rows - 1)).to(i64) + self.first_row
+
+    def _read(self, at: Cursor) -> Value:
+        return self.operand.stored(at) if isinstance(self.operand, Operand) else at[self.operand].to(self.dtype)
 
     def prefetch(self, band: Index, step: Index) -> None:
         if isinstance(self.operand, Operand) and self.operand.step == 1:
@@ -67,13 +93,12 @@ class PlainStrips:
             self.piece(band * TILE_ROWS + lane_index() % TILE_ROWS, smaller(column, self.columns - 1)).prefetch()
 
     def _run(self, row: Index, column: Index, count: int) -> Value:
-        lanes = math.gcd(count, self.columns, self.operand.grain)
-        row = as_value(smaller(row, self.rows - 1)).to(i64) + self.first_row
+        lanes, row = grain_of([self.operand], math.gcd(count, self.columns)), self._row(row)
 
         def piece(start: Index) -> Value:
             if self.columns % self.layout.span == 0:
-                return self.operand.stored(Cursor(row, start, lanes))
-            values = self.operand.stored(Cursor(row, smaller(start, self.columns - lanes), lanes))
+                return self._read(Cursor(row, start, lanes))
+            values = self._read(Cursor(row, smaller(start, self.columns - lanes), lanes))
             return select(start < self.columns, values, 0.0)
 
         return join(piece(column + offset) for offset in range(0, count, lanes))
@@ -94,6 +119,32 @@ class PlainStrips:
             return square(place - place % lanes)[place % lanes].view(u32)
 
         return Strip(layout, load)
+
+
+@dataclass(frozen=True, eq=False)
+class TurnedStrips(PlainStrips):
+    """Column-major weights on a CPU, whose lanes run down a column as its memory does. `operand` is the transpose."""
+
+    def strip(self, band: Index, step: Index, index: Index) -> Strip:
+        layout, lanes, row = self.layout, strips_at_once(), band * TILE_ROWS + index
+
+        def column(place: Index, row: Index, count: int) -> Value:
+            column, is_whole = step * layout.span + place, self.columns % layout.span == 0
+            at = Cursor(column if is_whole else smaller(column, self.columns - 1), self._row(row), count)
+            return at[self.operand] if is_whole else select(column < self.columns, at[self.operand], 0.0)
+
+        if self.rows % TILE_ROWS == 0:
+            return Strip(layout, lambda _, unit: column(layout.sections[0].units.index(unit), row, lanes).view(u32))
+        square = shared(f32, layout.span * lanes)
+        with when(row + lanes <= self.rows):
+            for place in range(layout.span):
+                (square + place * lanes).store(column(place, row, lanes))
+        with otherwise():
+            for item in loop(layout.span * lanes):
+                square[item] = column(item // lanes, row + item % lanes, 1)
+        return Strip(
+            layout, lambda _, unit: (square + layout.sections[0].units.index(unit) * lanes).load(lanes).view(u32)
+        )
 
 
 Strips = PackedStrips | PlainStrips

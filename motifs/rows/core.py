@@ -132,7 +132,7 @@ def _neighbour(group: Group, plan: Lowering) -> Launch | None:
     return None if any(other.cores or other in group.follows for other in last.groups) else last
 
 
-def _share_launch(arguments: Arguments) -> None:
+def share_launch(arguments: Arguments) -> None:
     first, second = arguments.plan.launches[-2:]
     assert isinstance(first.schedule, RowKernel) and isinstance(second.schedule, RowKernel)
     if first.schedule.threads == second.schedule.threads:
@@ -158,7 +158,7 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     else:
         launch_map(arguments, sinks, rows, width)
     if neighbour is not None:
-        _share_launch(arguments)
+        share_launch(arguments)
 
 
 def op(function: Callable[..., object]) -> Compiled:

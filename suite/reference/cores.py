@@ -12,6 +12,7 @@ from treadle.lang import bf16, f16, f32, u8
 from treadle.motifs.attention.core import Attention
 from treadle.motifs.formats import Dense, Weight
 from treadle.motifs.matmul.core import Matmul
+from treadle.motifs.matmul.grouped import Grouped
 from treadle.motifs.rows.gather import GetRows
 from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, gather_q8
 
@@ -43,7 +44,10 @@ def _matmul(operation: Matmul, node: Node, x: Estimate, *rest: Estimate, weight:
     matrices, noises = (rest[0].value, rest[0].noise) if weight is None else (decoded(weight), None)
     if matrices.ndim == 2:
         return Estimate(*_product(x, matrices, noises), x.promise)
-    ids, shape = rest[-1].value[..., 0], (*x.value.shape[:-1], matrices.shape[1])
+    matrices, noises = matrices.reshape(operation.shape), None if noises is None else noises.reshape(operation.shape)
+    shape = (*x.value.shape[:-1], operation.shape[1])
+    own = np.arange(operation.shape[0]).repeat(shape[-2]).reshape(shape[:-1]) if operation.batched else None
+    ids = rest[-1].value[..., 0] if own is None else own
     result = Estimate(np.zeros(shape), np.zeros(shape), x.promise)
     for index in np.unique(ids):
         rows = x.moved(lambda values: values[ids == index])
@@ -99,4 +103,9 @@ def _softmax(logits: np.ndarray, sink: float) -> np.ndarray:
     return weights / np.maximum(weights.sum(-1, keepdims=True) + np.exp(sink - top), 1)
 
 
-CORES: dict[type, Callable[..., Estimate]] = {Matmul: _matmul, GetRows: _get_rows, Attention: _attention}
+CORES: dict[type, Callable[..., Estimate]] = {
+    Matmul: _matmul,
+    Grouped: _matmul,
+    GetRows: _get_rows,
+    Attention: _attention,
+}

@@ -46,6 +46,10 @@ class Compiled:
     def __repr__(self) -> str:
         return f"<op {self.__name__}>"
 
+    def fresh(self) -> Compiled:
+        """The same op with no plans yet, so that it takes the routes that hold now."""
+        return Compiled(self.function, self._lower_rows)
+
     def __call__(self, *arguments: Any, device: str | Device | None = None, **options: Any) -> Any:
         if active_graph() is not None:
             if device is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ class Arguments:
         label = " + ".join(dict.fromkeys([*filter(None, [core]), *names]))
         self.plan.launches.append(Launch(schedule, blocks, self.values, label, (self.group,)))
 
-    def _name(self, value: Argument) -> str:
+    def named(self, value: Argument) -> str:
         name = f"p{len(self.values)}"
         self.values[name] = value
         return name
@@ -111,17 +112,17 @@ class Arguments:
     def size(self, size: Size) -> Dimension:
         """A fixed size is built into the kernel."""
         size = simplify(size)
-        return size if isinstance(size, int) else self._name(size)
+        return size if isinstance(size, int) else self.named(size)
 
     def variable(self, size: Size) -> str:
         """A size that is a parameter even if it is fixed, so that more launches share the kernel."""
-        return self._name(size)
+        return self.named(size)
 
     def address(self, tensor: Tensor) -> str:
-        return self._name((tensor.source, tensor.offset * tensor.dtype.size))
+        return self.named((tensor.source, tensor.offset * tensor.dtype.size))
 
     def prepared(self, preparation: Preparation, residents: Sequence[Resident]) -> str:
-        return self._name((Prepared(preparation, tuple(residents)), 0))
+        return self.named((Prepared(preparation, tuple(residents)), 0))
 
     def operand(self, tensor: Tensor, width: Size) -> Operand:
         """A tensor in memory, as rows of `width`."""
@@ -129,6 +130,12 @@ class Arguments:
         rows, columns = _rows_and_columns(tensor, width)
         name, alignment = self.address(tensor), self._alignment(tensor, [stride for _, stride in rows + columns[:-1]])
         return Operand(self._axes(rows), self._axes(columns), _grain(columns), name, tensor.dtype, alignment)
+
+    def reordered(self, order: Sequence[int]) -> Arguments:
+        """The same launch's arguments, for terms that take their operands' axes in another order."""
+        other = copy.copy(self)
+        other.order, other._terms = order, {}
+        return other
 
     def in_order(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(*self.order) if self.order else tensor

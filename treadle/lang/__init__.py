@@ -39,7 +39,17 @@ from treadle.lang.math import (
     tanh,
     trunc,
 )
-from treadle.lang.memory import Pointer, borrowed_shared, call, choose_pointer, parameter, pointer, pointer_at, shared
+from treadle.lang.memory import (
+    Pointer,
+    as_if_launched,
+    borrowed_shared,
+    call,
+    choose_pointer,
+    parameter,
+    pointer,
+    pointer_at,
+    shared,
+)
 from treadle.lang.rings import ProducedRing, gathering_ring, ring, ring_bytes
 from treadle.lang.threads import (
     across_lanes,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -109,7 +109,7 @@ def choose_pointer(condition: Value, if_true: Pointer, if_false: Pointer) -> Poi
 
 def _parameter(name: str, dtype: DType) -> Value:
     recording = current()
-    parameters = recording.kernel.parameters
+    parameters = recording.stand_ins if name in recording.stand_ins else recording.kernel.parameters
     if name not in parameters:
         parameters[name] = Value(dtype, 1, next(recording.numbers))
     value = parameters[name]
@@ -154,6 +154,16 @@ def borrowed_shared() -> Iterator[None]:
     before = recording.shared_in_use
     yield
     recording.shared_in_use = before
+
+
+@contextmanager
+def as_if_launched(block: Value, parameters: Mapping[str, Value]) -> Iterator[None]:
+    """Runs a kernel's body inside another's, with this block index, these parameters and its own shared memory."""
+    recording = current()
+    outer, recording.stand_ins = recording.stand_ins, {**parameters, "block": block}
+    with borrowed_shared():
+        yield
+    recording.stand_ins = outer
 
 
 def call(function: Value, *arguments: Index) -> Value:

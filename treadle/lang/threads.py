@@ -15,7 +15,8 @@ Combine = Callable[[Value, Value], Value]
 
 
 def block_index() -> Value:
-    return emit("block", (i32, 1))
+    stand_in: Value | None = current().stand_ins.get("block")
+    return emit("block", (i32, 1)) if stand_in is None else stand_in
 
 
 def block_threads() -> int:

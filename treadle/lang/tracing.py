@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 from treadle.errors import TraceError
 from treadle.lang.chip import Target
@@ -24,6 +25,8 @@ class Trace:
         self.numbers = count()
         self.shared_in_use = 0
         self.lasting: list[Statement] = []
+        #: Values that stand in for parameters, and for the block's index.
+        self.stand_ins: dict[str, Any] = {}
 
     @property
     def is_looping(self) -> bool:

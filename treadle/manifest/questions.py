@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.lang import Target
 from treadle.lang.types import DTYPES
 from treadle.manifest.calls import Call
 from treadle.manifest.entry import one_of
@@ -62,9 +63,9 @@ def route(
     return route_of(describe_call(op, sizes, weight, dtype, variant, route, precision, manifest), target)
 
 
-def route_of(call: Call, target: str) -> Route:
+def route_of(call: Call, target: str | Target) -> Route:
     """Of an op with several fused groups, the one with the most families to choose from."""
-    plan = call.plan(target)
+    plan = call.entry.op.fresh().plan(target=target, **call.keywords())
     if not plan.routes or 0 in call.sizes.values():
         reason = "a size is 0" if 0 in call.sizes.values() else "it has just one schedule"
         raise InputError(f"{call} has no route: {reason}")

@@ -26,6 +26,9 @@ class Route:
     rejected: tuple[Rejection, ...]
     #: Every family that the table has.
     families: tuple[str, ...]
+    #: The file of tuned routes that chose it, and what that file says of the problem.
+    tuned: str | None = None
+    note: str = ""
 
     def setting(self, kernel: str) -> Any:
         return self.settings[self.kernels.index(kernel)]
@@ -33,7 +36,7 @@ class Route:
     def explain(self) -> str:
         lines = [f"{self.table} {self.problem}", f"chosen: {self.family}, estimated at {self.seconds * 1e6:.1f} us"]
         lines += [f"  {name}{f': {setting}' if setting else ''}" for name, setting in zip(self.kernels, self.settings)]
-        lines += ["rejected:"] * bool(self.rejected)
+        lines += [self.note] * bool(self.note) + ["rejected:"] * bool(self.rejected)
         lines += [f"  {lost.family} ({' > '.join(lost.kernels)}): {lost.reason}" for lost in self.rejected]
         return "\n".join(lines)
 
@@ -44,5 +47,6 @@ class Route:
             "kernels": list(self.kernels),
             "settings": [str(setting or "") for setting in self.settings],
             "estimated_seconds": self.seconds,
+            "tuned": self.tuned,
             "rejected": [{"family": r.family, "kernels": list(r.kernels), "reason": r.reason} for r in self.rejected],
         }

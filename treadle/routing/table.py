@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Generic, TypeVar
 
 from treadle.errors import InputError
 from treadle.routing.route import Rejection, Route
+from treadle.routing.tuned import winner_for, words_of
 
 Problem = TypeVar("Problem")
 
@@ -36,15 +37,30 @@ class Edge(Generic[Problem]):
     family: str | None = None
 
 
+@dataclass(frozen=True)
+class Choice:
+    """One way to serve a problem: a path, with one setting of the edge that gives it its family."""
+
+    edge: str
+    setting: Any
+    family: str
+    kernels: tuple[str, ...]
+    seconds: float
+
+
+TABLES: dict[str, RouteTable[Any]] = {}
+
+
 class RouteTable(Generic[Problem]):
     """A problem is hashable, and describes a whole class of shapes, so each is resolved once."""
 
     def __init__(self, name: str, start: str, goal: str, edges: Sequence[Edge[Problem]]) -> None:
         self.name, self.start, self.goal, self.edges = name, start, goal, tuple(edges)
         self.families = tuple(dict.fromkeys(edge.family for edge in edges if edge.family))
-        #: Measured winners, which take the place of the estimates: the edge that multiplies, and its setting.
+        #: Choices that go before the estimates and the tuned routes, unchecked: the family's edge, and its setting.
         self.measured: dict[Problem, tuple[str, Any]] = {}
         self._resolved = lru_cache(maxsize=4096)(self._resolve)
+        TABLES[name] = self
 
     @cached_property
     def graph(self) -> Any:
@@ -66,17 +82,47 @@ class RouteTable(Generic[Problem]):
 
     def route(self, problem: Problem, forced: str | None = None) -> Route:
         """The cheapest route; or the cheapest of a family, if this table has one called `forced`."""
-        return self._resolved(problem, forced if forced in self.families else None, self.measured.get(problem))
+        forced = forced if forced in self.families else None
+        if problem in self.measured or (tuned := winner_for(self.name, problem)) is None:
+            return self._resolved(problem, forced, self.measured.get(problem))
+        path, winner = tuned
+        saved = (c for c in self.choices(problem) if c.edge == winner.edge and words_of(c.setting) == winner.setting)
+        if (choice := next(saved, None)) is None:
+            return replace(
+                self._resolved(problem, forced, None),
+                note=f"{path} has a setting for this problem that is no longer offered; tune again",
+            )
+        if forced not in (None, choice.family):
+            return self._resolved(problem, forced, None)
+        note = f"tuned: {winner.name} took {winner.microseconds:.1f} us, from {path}"
+        return replace(self._resolved(problem, forced, (choice.edge, choice.setting)), note=note, tuned=str(path))
+
+    def _offers(self, problem: Problem) -> dict[Edge[Problem], Sequence[Offer] | Refusal]:
+        offers: dict[Edge[Problem], Sequence[Offer] | Refusal] = {}
+        for edge in self.edges:
+            try:
+                offers[edge] = sorted(edge.offers(problem), key=lambda offer: offer.seconds)
+            except Refusal as refusal:
+                offers[edge] = refusal
+        return offers
+
+    def choices(self, problem: Problem) -> list[Choice]:
+        """Every valid one, from the lowest estimate up."""
+        offers = {edge: own for edge, own in self._offers(problem).items() if not isinstance(own, Refusal)}
+        found = []
+        for path in (path for path in self.paths if all(edge in offers for edge in path)):
+            main, family = next((edge, edge.family) for edge in path if edge.family)
+            names, rest = tuple(e.name for e in path), sum(offers[e][0].seconds for e in path if e is not main)
+            found += [Choice(main.name, o.setting, family, names, rest + o.seconds) for o in offers[main]]
+        return sorted(found, key=lambda choice: choice.seconds)
 
     def _resolve(self, problem: Problem, forced: str | None, measured: tuple[str, Any] | None) -> Route:
         offers: dict[Edge[Problem], Offer | Refusal] = {}
-        for edge in self.edges:
-            try:
-                offers[edge] = min(edge.offers(problem), key=lambda offer: offer.seconds)
-            except Refusal as refusal:
-                offers[edge] = refusal
+        for edge, own in self._offers(problem).items():
+            offers[edge] = own if isinstance(own, Refusal) else own[0]
             if measured and edge.name == measured[0]:
-                offers[edge] = Offer(-1.0, measured[1])
+                offered = () if isinstance(own, Refusal) else own
+                offers[edge] = next((o for o in offered if o.setting == measured[1]), Offer(0.0, measured[1]))
         priced, rejected = [], []
         for path in self.paths:
             family, names = next(edge.family for edge in path if edge.family), tuple(edge.name for edge in path)
@@ -91,9 +137,11 @@ class RouteTable(Generic[Problem]):
         if not priced:
             reasons = "; ".join(dict.fromkeys(r.reason for r in rejected if forced in (None, r.family)))
             raise InputError(f"no {forced or self.name} route serves {problem}: {reasons}")
-        (seconds, family, names, taken), *slower = sorted(priced, key=lambda entry: entry[0])
+        winner = measured and measured[0]
+        (seconds, family, names, taken), *slower = sorted(priced, key=lambda entry: (winner not in entry[2], entry[0]))
+        against = "a measured route" if winner in names else f"{seconds * 1e6:.1f} us"
         lost = [
-            Rejection(kind, steps, f"estimated at {cost * 1e6:.1f} us against {seconds * 1e6:.1f} us")
+            Rejection(kind, steps, f"estimated at {cost * 1e6:.1f} us against {against}")
             for cost, kind, steps, _ in slower
         ]
         settings = tuple(offer.setting for offer in taken)
