@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.graph import Tensor, elementwise, row_max, row_sum, size_class
 from treadle.graph.sizes import is_fixed
-from treadle.lang import exp, f32, log
+from treadle.lang import exp, f32, log1p, select
 from treadle.motifs.checks import float_tensor, number
 from treadle.motifs.norm import inverse_rms, square
 from treadle.motifs.windows import pad
@@ -18,12 +18,23 @@ def fixed_rows(x: Tensor, fill: float) -> Tensor:
     return x if is_fixed(x.shape[-1]) else pad(x, (*x.shape[:-1], size_class(x.shape[-1], 1 << 40)), fill=fill)
 
 
+def below_maximum(shifted: Any) -> Any:
+    return select(shifted == 0, 0.0, exp(shifted))
+
+
+def at_maximum(shifted: Any) -> Any:
+    return select(shifted == 0, 1.0, 0.0)
+
+
 def softmax(x: Any, logarithm: bool = False) -> Tensor:
     x = float_tensor(x, "x")
     padded = fixed_rows(x, -math.inf).astype(f32)
     shifted = padded - row_max(padded)
-    total = row_sum(exp(shifted))
-    result: Tensor = shifted - log(total) if logarithm else exp(shifted) / total
+    result: Tensor
+    if logarithm:  # The maxima's terms of 1 are summed apart, so that a log-probability near 0 keeps its digits.
+        result = shifted - log1p(row_sum(shifted, of=below_maximum) + (row_sum(shifted, of=at_maximum) - 1))
+    else:
+        result = exp(shifted) / row_sum(exp(shifted))
     return result[..., : x.shape[-1]]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -91,12 +92,18 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Tensor:
     return joined
 
 
-def windows(x: Tensor, sizes: Sequence[int], steps: Sequence[int], dilations: Sequence[int]) -> Tensor:
-    """A view of every window over the last axes: [..., *places, *sizes]."""
-    outer = x.ndim - len(sizes)
-    room = [extent - (size - 1) * dilation for extent, size, dilation in zip(x.shape[outer:], sizes, dilations)]
+def windows(
+    x: Tensor, sizes: Sequence[int], steps: Sequence[int], dilations: Sequence[int], margins: Sequence[Shape]
+) -> Tensor:
+    """Every window over the last axes, as [..., *places, *sizes]. A margin counts the zeros before and after."""
+    outer, extents = x.shape[: -len(sizes)], x.shape[-len(sizes) :]
+    added = [before + after for before, after in margins]
+    room = [extent + (more - (size - 1) * gap) for extent, more, size, gap in zip(extents, added, sizes, dilations)]
     if any(extent < 1 for extent in room):
         raise InputError(f"a window of {list(sizes)} with dilations {list(dilations)} does not fit in {x}")
-    places = [(extent + step - 1) // step if step > 1 else extent for extent, step in zip(room, steps)]
-    strides = [stride * factor for factors in (steps, dilations) for stride, factor in zip(x.strides[outer:], factors)]
-    return replace(x, shape=(*x.shape[:outer], *places, *sizes), strides=(*x.strides[:outer], *strides))
+    x = pad(x, (*outer, *map(operator.add, extents, added)), [0] * len(outer) + [before for before, _ in margins])
+    places = [(extent + (step - 1)) // step for extent, step in zip(room, steps)]
+    strides = [
+        each * factor for factors in (steps, dilations) for each, factor in zip(x.strides[len(outer) :], factors)
+    ]
+    return replace(x, shape=(*outer, *places, *sizes), strides=(*x.strides[: len(outer)], *strides))

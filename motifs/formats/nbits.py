@@ -8,9 +8,9 @@ from functools import cache
 import numpy as np
 
 from treadle.lang import bf16
-from treadle.runtime.arrays import dtype_of
 from treadle.motifs.formats.description import Field, Quantised, bits
 from treadle.motifs.formats.weight import Weight
+from treadle.runtime.arrays import dtype_of
 
 #: A CPU's kernel is unrolled over a block, so a longer one is stored as several that repeat its scale.
 LONGEST_BLOCK = 128
@@ -46,7 +46,7 @@ def pack_bits(numbers: np.ndarray, width: int) -> np.ndarray:
     """The inverse of `unpack_bits` for a matrix. Each row is padded to a whole byte."""
     padded = np.pad(numbers.astype(np.uint8), [(0, 0), (0, -numbers.shape[1] % (8 // width))])
     shifted = padded.reshape(len(numbers), -1, 8 // width) << np.arange(0, 8, width, dtype=np.uint8)
-    return shifted.sum(-1, dtype=np.uint8)
+    return np.ascontiguousarray(shifted.sum(-1, dtype=np.uint8))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _SMALL = 1024
 def _identity(part: Any) -> Hashable:
     """Dense views of the same bytes are equal whatever their shapes, so tied weights are packed once."""
     if not isinstance(part, np.ndarray):
-        return part  # type: ignore[no-any-return]
+        return part
     return part.ctypes.data, part.dtype, part.size if part.flags.c_contiguous else (part.shape, part.strides)
 
 

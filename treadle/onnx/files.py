@@ -62,7 +62,7 @@ def _port(value: ir.Value) -> Port:
     shape: list[int | str] | None = None
     if value.shape is not None:
         given = [extent if isinstance(extent, int) else extent.value for extent in value.shape]
-        shape = [f"{name}_d{axis}" if extent in (None, "", -1) else extent for axis, extent in enumerate(given)]  # type: ignore[misc]
+        shape = [f"{name}_d{axis}" if extent in (None, "", -1) else extent for axis, extent in enumerate(given)]
     if not dtype:
         return Port(name, None, shape, str(value.type))
     return Port(name, dtype.numpy(), shape, f"tensor({dtype.name.lower()})")
@@ -85,8 +85,8 @@ def _node(node: ir.Node, number: int, opsets: dict[str, int], data: ExternalData
 def read_network(source: ModelSource) -> Network:
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source).expanduser()
     try:
-        stored = source if path is None else path.read_bytes()
-        model = ir.from_proto(onnx.load_model_from_string(stored) if isinstance(stored, bytes) else stored)  # type: ignore[call-overload]
+        stored: Any = source if path is None else path.read_bytes()
+        model = ir.from_proto(onnx.load_model_from_string(stored) if isinstance(stored, bytes) else stored)
         if model.functions:
             from onnx_ir.passes.common import InlinePass
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -19,9 +20,7 @@ def split_packed_projections(network: Network) -> None:
         if node.is_a("GroupQueryAttention", domain=MICROSOFT) and not node.input(1) and not node.input(2):
             heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
             edges = [0, heads, heads + kv_heads, heads + 2 * kv_heads]
-            parts = [
-                _columns(node.inputs[0], *pair, edges[-1], private, network.constants) for pair in zip(edges, edges[1:])
-            ]
+            parts = [_columns(node.inputs[0], *pair, edges[-1], private, network.constants) for pair in pairwise(edges)]
             if all(parts):
                 nodes += [each for part in parts for each in part]
                 node = replace(node, inputs=(*(part[-1].outputs[0] for part in parts), *node.inputs[3:]))

@@ -105,7 +105,7 @@ class Program:
         """The named values as tensors. Any value may be given, not only inputs. `seen` receives every one."""
         values, constants = {} if seen is None else seen, self.network.constants
         values.update(given)
-        held = {port.name: port.dtype for port in self.network.inputs if port.dtype in CARRIERS}
+        held: dict[str, Any] = {port.name: port.dtype for port in self.network.inputs if port.dtype in CARRIERS}
         held |= {p.name: p.dtype for p in self.network.inputs if p.name in given and given[p.name].dtype == object}
 
         def read(name: str) -> Value:

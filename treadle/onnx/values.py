@@ -23,8 +23,8 @@ FP8 = tuple(np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in ("e4m3fn"
 #: Kernels have no such types, so tensors hold their values, exactly, in wider ones.
 CARRIERS: dict[np.dtype, np.dtype] = {
     **dict.fromkeys(FP8, np.dtype(np.float32)),
-    np.dtype(ml_dtypes.int4): np.dtype(np.int8),
-    np.dtype(ml_dtypes.uint4): np.dtype(np.uint8),
+    **dict.fromkeys(map(np.dtype, (ml_dtypes.int4, ml_dtypes.int2)), np.dtype(np.int8)),
+    **dict.fromkeys(map(np.dtype, (ml_dtypes.uint4, ml_dtypes.uint2)), np.dtype(np.uint8)),
 }
 
 

@@ -59,7 +59,7 @@ def softmax_product(
             return out_of_heads(mixed, rank)
     logits = matmul(call, q, keys) * scale
     weights = softmax_along(call, logits if mask is None else logits + mask, axis=axis)
-    return matmul(call, weights, v)  # type: ignore[no-any-return]
+    return matmul(call, weights, v)
 
 
 def hide(bias: Any, seen: Any) -> Any:
@@ -91,7 +91,7 @@ def _scores(call: Call, q: Tensor, k: Tensor, mask: Tensor | None, scale: float,
         scores = elementwise(hide, scores, mask) if mask.dtype is boolean else scores + mask
     if mode == 3:
         scores = select(row_max(scores) == -math.inf, 0.0, softmax(scores))
-    return scores.astype(q.dtype)  # type: ignore[no-any-return]
+    return scores.astype(q.dtype)
 
 
 @operator("Attention", outputs=range(4), only={"qk_matmul_output_mode": range(4), "softmax_precision": (1, 10, 16)})

@@ -12,10 +12,9 @@ import onnx_ir as ir
 from treadle.errors import InputError
 from treadle.graph import Tensor, elementwise
 from treadle.lang import copysign, exponent_of, f32, larger, power_of_two, round_even, select, smaller
-from treadle.onnx.values import FROM_NUMPY
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
-from treadle.onnx.values import FP8, Value
+from treadle.onnx.values import FP8, FROM_NUMPY, Value
 
 _TARGETS = {int(ir.DataType.from_numpy(dtype)): dtype for dtype in (*FROM_NUMPY, *FP8)}
 

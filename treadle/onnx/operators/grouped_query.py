@@ -100,7 +100,7 @@ def _check_cache(cache: Tensor, k: Tensor) -> None:
     message = f"a cache is {cache}, but it must be [{batch}, {heads}, length, {size}]"
     if cache.ndim != 4 or cache.shape[:2] != (batch, heads):
         raise InputError(message)
-    if not cache.shape[3] == size:  # noqa: SIM201 (only == fixes a symbol)
+    if not cache.shape[3] == size:
         raise WrongExample(message, cache.shape[3], size)
 
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, ceil_div, elementwise, product
-from treadle.lang import i64, select
+from treadle.lang import i64, larger, select, smaller
 from treadle.motifs.rows import gather
 from treadle.motifs.rows.publish import index_tensor
-from treadle.motifs.windows import counting, places_along, size_tensor
+from treadle.motifs.windows import counting, pad, places_along, size_tensor
 from treadle.onnx.call import Call
-from treadle.onnx.operators.shapes import able_to_take
+from treadle.onnx.operators.shapes import able_to_take, extents_of
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value, axes_of, axis_of, sizes_in
+from treadle.onnx.values import Value, axes_of, axis_of, sizes_array, sizes_in
 
 Numbers = Sequence[int] | None
 
@@ -107,6 +107,40 @@ def gathered_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) 
     steps = [product(x.shape[other + 1 :]) for other in range(x.ndim)]
     firsts = counting(indices.shape, (*steps[:axis], 0, *steps[axis + 1 :]))
     return gather(x.reshape(x.size), rows_named(indices, x.shape[axis], firsts, size_tensor(steps[axis])))
+
+
+def source_of(place: Any, extent: Any, mode: str) -> Any:
+    """The index that a place outside an axis takes its value from."""
+    if mode == "edge":
+        return smaller(larger(place, 0), extent - 1)
+    if mode == "wrap":
+        return place % extent
+    return extent - 1 - abs(place % larger(2 * extent - 2, 1) - (extent - 1))
+
+
+@operator("Pad", known=(1, 2, 3), only={"mode": ("constant", "edge", "reflect", "wrap")})
+def padded(
+    call: Call, x: Any, given: np.ndarray | None = None, fill: np.ndarray | None = None,
+    axes: np.ndarray | None = None, *, mode: str = "constant", pads: Numbers = None, value: float = 0,
+) -> Any:  # fmt: skip
+    """A negative amount crops, before anything is added."""
+    amounts, chosen = sizes_in((pads or ()) if given is None else given), axes_of(axes, range(x.ndim), x.ndim)
+    if len(amounts) != 2 * len(chosen):
+        raise InputError(f"it needs {2 * len(chosen)} amounts, not {len(amounts)}")
+    starts, shape = [0] * x.ndim, list(x.shape)
+    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
+        starts[axis], shape[axis] = 0 if before < 0 else before, x.shape[axis] + before + after
+        x = along(x, axis, slice(-before if before < 0 else None, after if after < 0 else None))
+    larger_shape = extents_of(sizes_array(shape))
+    if mode == "constant":
+        value = value if fill is None or not fill.size else int(fill.item()) if fill.dtype == object else fill.item()
+        return pad(x, larger_shape, starts, value)
+    for axis in (axis for axis in chosen if shape[axis] != x.shape[axis]):
+        if x.shape[axis] == 0:
+            raise InputError(f"axis {axis} is empty, so it has no values to pad with")
+        places = places_along((shape[axis],), 0, -starts[axis])
+        x = take(x, elementwise(source_of, places, size_tensor(x.shape[axis]), mode), axis)
+    return x
 
 
 def in_triangle(x: Any, column: Any, row: Any, diagonal: Any, upper: bool) -> Any:

@@ -57,6 +57,14 @@ def power(x: Any, y: Any) -> Any:
     return select((y == 0) | (x == 1) | ((x == -1) & (abs(y) == math.inf)), 1.0, select(is_real, signed, math.nan))
 
 
+def whole_power(x: Any, y: Any) -> Any:
+    """By repeated squaring. A fractional or negative exponent goes through floats, and is truncated."""
+    whole, result, square = y.to(lang.i64), lang.constant(1, lang.i64), x.to(lang.i64)
+    for bit in range(6):  # Past 63, any base but 0, 1 and -1 overflows.
+        result, square = select(whole >> bit & 1 != 0, result * square, result), square * square
+    return select((whole == y) & (whole >= 0) & (whole < 64), result, power(x, y).to(lang.i64))
+
+
 def parametric_relu(x: Any, slope: Any) -> Any:
     return select(x < 0, x * slope, x)
 
@@ -181,9 +189,9 @@ def gelu(call: Call, x: Tensor, *, approximate: str = "none") -> Tensor:
 def raise_to(call: Call, x: Tensor, y: Value) -> Tensor:
     if isinstance(y, np.ndarray) and y.size == 1 and y.ndim <= x.ndim and y.dtype != object and y.item() in range(1, 9):
         return elementwise(python.pow, x, int(y.item()))
-    if not x.dtype.is_float or x.dtype is f64:
-        raise InputError(f"a base of {x.dtype.numpy} needs a constant exponent from 1 to 8")
-    return elementwise(power, x, call.tensor(y), result_type=x.dtype)
+    if x.dtype is f64:
+        raise InputError("a base of float64 needs a constant exponent from 1 to 8")
+    return elementwise(power if x.dtype.is_float else whole_power, x, call.tensor(y), result_type=x.dtype)
 
 
 @operator("Mod", folds=True, only={"fmod": (0,)})
@@ -196,10 +204,10 @@ def modulo(call: Call, a: Value, b: Value) -> Any:
 
 
 @operator("Where", folds=True)
-def where(call: Call, condition: Value, x: Value, y: Value) -> Any:
+def where(call: Call, condition: Any, x: Any, y: Any) -> Any:
     return (
         np.where(condition, x, y) if is_known(condition, x, y) else mapped(call, select, condition, x, y, same_from=1)
-    )  # type: ignore[arg-type]
+    )
 
 
 @operator("Clip", either=(1, 2))

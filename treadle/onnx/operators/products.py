@@ -11,13 +11,12 @@ from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, ceil_div, most, product
 from treadle.graph.views import broadcast_shape
 from treadle.lang import f32, i32
-from treadle.onnx.values import FROM_NUMPY
 from treadle.motifs.formats import DENSE, Weight
 from treadle.motifs.matmul import project
-from treadle.motifs.windows import counting, pad, windows
+from treadle.motifs.windows import counting, windows
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value
+from treadle.onnx.values import FROM_NUMPY, Value
 
 Numbers = Sequence[int] | None
 
@@ -67,9 +66,10 @@ def gemm(
     call: Call, a: Tensor, b: Value, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 1.0,
     transA: int = 0, transB: int = 0,
 ) -> Tensor:  # fmt: skip
-    if a.ndim != 2 or b.ndim != 2:
-        raise InputError(f"it takes two matrices, not {list(a.shape)} and {list(b.shape)}")
-    result = stacked_product(call, a.transpose() if transA else a, b if transB else b.transpose())
+    if a.ndim < 1 + bool(transA) or b.ndim != 2:
+        raise InputError(f"it takes rows and a matrix, not {list(a.shape)} and {list(b.shape)}")
+    rows = a.transpose(*range(a.ndim - 2), -1, -2) if transA else a
+    result = project(rows, weight_of(call, b if transB else b.transpose()), name="B, as rows,")
     result = result if alpha == 1 else result * alpha
     if c is not None and beta:
         result = result + (c if beta == 1 else c.astype(f32) * beta).broadcast_to(result.shape)
@@ -100,8 +100,7 @@ def convolve(
         raise InputError(f"its strides, dilations, pads or kernel_shape do not fit weights {list(w.shape)}")
     if auto_pad.startswith("SAME"):
         amounts = _same_padding(auto_pad, x.shape[2:], [(n - 1) * gap + 1 for n, gap in zip(sizes, dilations)], steps)
-    larger = [extent + (before + after) for extent, before, after in zip(x.shape[2:], amounts, amounts[rank:])]
-    seen = windows(pad(x, (*x.shape[:2], *larger), [0, 0, *amounts[:rank]]), sizes, steps, dilations)
+    seen = windows(x, sizes, steps, dilations, list(zip(amounts, amounts[rank:])))
     places, filters, depth = (x.shape[0], *seen.shape[2 : 2 + rank]), int(w.shape[0]), int(product(w.shape[1:]))
     patches = seen.transpose(0, *range(2, 2 + rank), 1, *range(2 + rank, seen.ndim))
     if group == 1:

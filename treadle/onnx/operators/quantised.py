@@ -11,7 +11,6 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.graph import Tensor, current_graph, elementwise
 from treadle.lang import f32, i64
-from treadle.onnx.values import FROM_NUMPY
 from treadle.motifs.formats import DENSE, Weight
 from treadle.motifs.formats.nbits import Blocks, NBitsWeight, pack_bits, unpack_bits
 from treadle.motifs.matmul import project
@@ -23,7 +22,7 @@ from treadle.onnx.operators.indexing import along, rows_named, take
 from treadle.onnx.operators.products import ViewedWeight
 from treadle.onnx.operators.shapes import broadcast
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value, axis_of, carried, is_known
+from treadle.onnx.values import FROM_NUMPY, Value, axis_of, carried, is_known
 
 _SETTINGS = {"bits": (2, 4, 8), "block_size": {1 << power for power in range(4, 31)}}
 

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, full, most, product
 from treadle.graph.views import broadcast_shape
-from treadle.motifs.windows import concatenate, counting, pad
+from treadle.motifs.windows import concatenate, counting
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Value, are_fixed, axes_of, axis_of, is_known, sizes_array, sizes_in
@@ -51,7 +51,7 @@ def able_to_take(call: Call, x: Value, sizes: Sequence[Extent]) -> Any:
     return x if are_fixed(sizes) or x.dtype == object else call.tensor(x)
 
 
-def _extents(shape: np.ndarray) -> tuple[Extent, ...]:
+def extents_of(shape: np.ndarray) -> tuple[Extent, ...]:
     if any(extent < 0 for extent in sizes_in(shape)):
         raise InputError(f"the shape {sizes_in(shape)} has a negative extent")
     return tuple(sizes_in(shape))
@@ -100,7 +100,7 @@ def broadcast(x: Value, shape: tuple[Extent, ...]) -> Value:
 
 @operator("Expand", folds=True, known=(1,))
 def expand(call: Call, x: Value, shape: np.ndarray) -> Value:
-    extents = broadcast_shape([x.shape, _extents(shape)])
+    extents = broadcast_shape([x.shape, extents_of(shape)])
     return broadcast(able_to_take(call, x, extents), extents)
 
 
@@ -108,14 +108,14 @@ def expand(call: Call, x: Value, shape: np.ndarray) -> Value:
 def tile(call: Call, x: Value, repeats: np.ndarray) -> Value:
     if repeats.shape != (x.ndim,):
         raise InputError(f"it needs a count for each axis of {list(x.shape)}")
-    pairs = list(zip(_extents(repeats), x.shape))
+    pairs = list(zip(extents_of(repeats), x.shape))
     spaced = able_to_take(call, x, sizes_in(repeats))[(*(None, slice(None)) * x.ndim, ...)]
     return broadcast(spaced, sum(pairs, ())).reshape([count * extent for count, extent in pairs])
 
 
 @operator("ConstantOfShape", folds=True, known=(0,))
 def filled(call: Call, shape: np.ndarray, *, value: np.ndarray | None = None) -> Value:
-    call.held_type, extents = None, _extents(shape)
+    call.held_type, extents = None, extents_of(shape)
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return np.broadcast_to(fill, extents) if are_fixed(extents) else full(extents, fill.item(), dtype_of(fill.dtype))
 
@@ -137,20 +137,3 @@ def steps(call: Call, start: np.ndarray, limit: np.ndarray, delta: np.ndarray) -
 def concat(call: Call, first: Value, *rest: Value, axis: int) -> Value:
     parts, axis = [first, *rest], axis_of(axis, first.ndim)
     return np.concatenate(parts, axis) if is_known(*parts) else concatenate(list(map(call.tensor, parts)), axis)  # type: ignore[arg-type]
-
-
-@operator("Pad", known=(1, 2, 3), only={"mode": ("constant",)})
-def padded(
-    call: Call, x: Tensor, given: np.ndarray | None = None, fill: np.ndarray | None = None,
-    axes: np.ndarray | None = None, *, pads: Numbers = None, value: float = 0,
-) -> Tensor:  # fmt: skip
-    amounts, chosen = sizes_in((pads or ()) if given is None else given), axes_of(axes, range(x.ndim), x.ndim)
-    if len(amounts) != 2 * len(chosen):
-        raise InputError(f"it needs {2 * len(chosen)} amounts, not {len(amounts)}")
-    starts, shape, kept = [0] * x.ndim, list(x.shape), [slice(None)] * x.ndim
-    for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :]):
-        starts[axis], shape[axis] = 0 if before < 0 else before, x.shape[axis] + before + after
-        kept[axis] = slice(-before if before < 0 else None, after if after < 0 else None)
-    if fill is not None and fill.size:
-        value = int(fill.item()) if fill.dtype == object else fill.item()
-    return pad(x[tuple(kept)], _extents(sizes_array(shape)), starts, value)

@@ -1,0 +1,161 @@
+"""Symbols, feeds, refusals and files."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx_graphs import assert_close, model_of, node, normal, reference
+
+from treadle import InputError
+from treadle.onnx import Session, backend
+
+RNG = np.random.default_rng(0)
+
+
+def added(**settings):
+    feeds = {"a": normal(RNG, 3, 1, 4), "b": normal(RNG, 3, 2, 4)}
+    shapes = {"a": ["batch", 1, 4], "b": ["batch", None, 4]}
+    return Session(model_of([node("Add", "a,b")], feeds, shapes=shapes), "cpu", **settings), feeds
+
+
+def test_symbols_survive_broadcasting_and_can_be_overridden():
+    assert added()[0].shapes()["y"] == ["batch", "b_d1", 4]
+    assert added(shapes={"b": ["batch", "seq + 1", 4]})[0].shapes()["y"] == ["batch", "seq + 1", 4]
+    assert "y: [batch, b_d1, 4]\nroutes:\n  rows" in added()[0].explain()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"b": np.ones((5, 2, 4), np.float32)}, "batch is 3 in input 'a' but 5 in input 'b'"),
+        ({"b": np.ones((3, 9, 4), np.float32)}, "b_d1 is 9 in input 'b', outside its bounds of 1 to 8"),
+        ({"a": np.ones((3, 2, 4), np.float32)}, r"input 'a' has shape \[3, 2, 4\], but the model takes"),
+        ({"a": np.ones((3, 1, 4))}, "input 'a' is float64, but the model takes float32"),
+        ({"c": np.ones(1)}, "unknown input 'c'"),
+    ],
+)
+def test_bad_feeds_are_refused(change, message):
+    session, feeds = added(bounds={"b_d1": (1, 8)})
+    with pytest.raises(InputError, match=message):
+        session.run(None, feeds | change)
+
+
+def encoder():
+    """Positions, a convolution, a reshape by computed sizes, a softmax along the sequence, and pooling."""
+    nodes = [
+        node("Shape", "ids", "shape"),
+        node("Gather", "shape,one", "length"),
+        node("Range", "zero,length,one", "positions"),
+        node("Gather", "table,ids", "words"),
+        node("Gather", "table,positions", "places"),
+        node("Add", "words,places", "x"),
+        node("Transpose", "x", "channels", perm=[0, 2, 1]),
+        node("Conv", "channels,filters,bias", "mixed", pads=[1, 1]),
+        node("Softmax", "mixed", "weights"),
+        node("Transpose", "weights", "rows", perm=[0, 2, 1]),
+        node("Concat", "shape,heads", "split", axis=0),
+        node("Reshape", "rows,split", "y"),
+        node("Concat", "rows,x", "joined", axis=1),
+        node("ReduceMean", "joined,along", "pooled", keepdims=0),
+    ]
+    constants = {"zero": 0, "one": 1, "along": [1], "heads": [2, -1], "table": normal(RNG, 160, 8)}
+    constants |= {"filters": normal(RNG, 8, 8, 3), "bias": normal(RNG, 8)}
+    return model_of(nodes, {"ids": np.zeros((1, 1), np.int64)}, constants, "y,pooled", {"ids": ["batch", "seq"]})
+
+
+def test_shape_arithmetic_folds_away_and_one_plan_serves_other_lengths(kind_of_device):
+    model = encoder()
+    session, plans = Session(model, kind_of_device), []
+    assert session.shapes()["pooled"] == ["batch", 8]
+    for shape in ((2, 11), (2, 13)):
+        feeds = {"ids": RNG.integers(-160, 160, shape)}
+        assert_close(session.run(None, feeds), reference(model, feeds))
+        plans.append(session.plan(feeds))
+    assert plans[0] is plans[1]
+
+
+def test_an_index_out_of_range_is_an_error():
+    with pytest.raises(InputError, match="out of range"):
+        Session(encoder(), "cpu").run(None, {"ids": np.full((2, 11), 160)})
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz])
+def test_fp8_results_are_rounded_after_each_operator(dtype):
+    every = np.arange(256, dtype=np.uint8).view(dtype)
+    feeds = {"a": every[:, None], "b": every}
+    model = model_of([node("Add", "a,b", "sum"), node("Cast", "sum", to=1)], feeds)
+    with np.errstate(invalid="ignore"):
+        expected = (feeds["a"].astype(np.float32) + feeds["b"].astype(np.float32)).astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(Session(model, "cpu").run(None, feeds)[0], expected)
+
+
+def test_one_error_at_load_lists_every_unsupported_node():
+    nodes = [
+        node("Det", "x", "a", name="first"),
+        node("Det", "a", "b", name="second"),
+        node("Gelu", "b", "c", name="third", approximate="cubic"),
+        node("Relu", "c", "d", name="fourth", leak=1),
+        node("Mystery", "d", "y", "org.example", name="fifth"),
+    ]
+    with pytest.raises(InputError) as refusal:
+        Session(model_of(nodes, {"x": normal(RNG, 2, 2)}), "cpu")
+    assert str(refusal.value).splitlines()[1:] == [
+        "  Det: the operator is not supported (first, second)",
+        "  Gelu: approximate='cubic' is not supported (third)",
+        "  Relu: attribute leak is not supported (fourth)",
+        "  org.example.Mystery: the operator is not supported (fifth)",
+    ]
+
+
+def test_run_node():
+    assert backend.run_node(node("Sub", "a,b"), [np.int32([[10], [20]]), np.int32([1, 2])])[0].tolist() == [
+        [9, 8],
+        [19, 18],
+    ]
+
+
+ONES, WEIGHT = {"x": np.ones(4, np.float32)}, np.arange(4, dtype=np.float32)
+
+
+def save(path, location):
+    model = model_of([node("Add", "x,weight")], ONES, {"weight": WEIGHT})
+    (tensor,) = model.graph.initializer
+    tensor.ClearField("raw_data")
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=str(location))
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_short_external_data_names_the_tensor(tmp_path):
+    (tmp_path / "data").write_bytes(WEIGHT.tobytes()[:-1])
+    with pytest.raises(InputError, match="tensor 'weight' is in 'data', but only 15 of its 16 bytes"):
+        Session(save(tmp_path / "model.onnx", "data"), "cpu")
+
+
+@pytest.mark.parametrize("way", ["parent", "absolute", "link"])
+def test_data_outside_the_folder_is_refused(tmp_path, way):
+    (tmp_path / "data").write_bytes(WEIGHT.tobytes())
+    path = save(
+        tmp_path / "inner/model.onnx", {"parent": "../data", "absolute": tmp_path / "data", "link": "link"}[way]
+    )
+    (tmp_path / "inner/link").symlink_to(tmp_path / "data")
+    with pytest.raises(InputError, match="leaves the model's folder"):
+        Session(path, "cpu")
+
+
+def test_a_cache_of_linked_blobs_loads(tmp_path):
+    save(tmp_path / "blobs/aa", "data")
+    (tmp_path / "blobs/bb").write_bytes(WEIGHT.tobytes())
+    (tmp_path / "snapshot").mkdir()
+    for name, blob in (("model.onnx", "aa"), ("data", "bb")):
+        (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{blob}")
+    assert Session(tmp_path / "snapshot/model.onnx", "cpu").run(["y"], ONES)[0].tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("contents", [b"", b"version https://git-lfs"])
+def test_a_file_that_is_no_model_is_refused(tmp_path, contents):
+    (tmp_path / "model.onnx").write_bytes(contents)
+    with pytest.raises(InputError, match="is not a whole ONNX model"):
+        Session(tmp_path / "model.onnx", "cpu")
