@@ -42,7 +42,7 @@ class CallBench:
     """Making one compiles, runs and checks the call, and prepares its peers. `measure` then only times."""
 
     def __init__(self, call: Call, device: Device, with_peers: bool = True) -> None:
-        if not all(call.sizes.values()):
+        if call.is_empty:
             raise InputError(f"{call} has nothing to time: a size is 0")
         call.plan(device.target)  # Bad sizes are refused before any data is made.
         self.name, self.device, self.notes = str(call), device, list[str]()

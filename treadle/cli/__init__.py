@@ -16,6 +16,7 @@ COMMANDS = [
     "show",
     "run",
     "suite",
+    "tune",
 ]
 
 

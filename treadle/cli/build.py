@@ -25,6 +25,7 @@ def build(
     model: options.ModelName = None,
     quantize: options.Quantize = None,
     context: Annotated[int | None, Option(metavar="N", min=1, help="The model's longest text. Default: 4096.")] = None,
+    routes: options.RoutesFile = None,
 ) -> None:
     """Compile a manifest's kernels into the cache or into a bundle, or a model's into the cache."""
     options.only_with("--model", model, quantize=quantize, context=context)
@@ -40,33 +41,36 @@ def build(
     entries, names = listed.matching(pattern), list(dict.fromkeys(target or ["host", best_device().target.name]))
     targets = list(map(tuned_target, names))
     if model:
-        return _build_model(model, quantize, context or 4096, targets)
+        with options.tuned_routes(routes):
+            return _build_model(model, quantize, context or 4096, targets)
     if out:
         check_destination(out, listed.files)
     try:
         devices = [device_for(name) for name in names if check]
     except DeviceError as error:
         raise DeviceError(f"--check needs the hardware: {error}\n`treadle suite --device sim:T` needs none.") from None
-    builds = [plan_all(entries, chip) for chip in targets]
+    with options.tuned_routes(routes):
+        builds = [plan_all(entries, chip) for chip in targets]
     for built in builds:
-        with _progress(f"tracing for {built.target.name}", len(built.schedules)) as advance:
+        with progress(f"tracing for {built.target.name}", len(built.schedules)) as advance:
             built.trace(advance)
     bundling = Bundling(builds, out) if out else None
     if check or not bundling:
         modules = {module.key: module for built in builds for module in built.modules.values()}
-        with _progress("compiling", len(modules)) as advance:
+        with progress("compiling", len(modules)) as advance:
             binaries = compile_all(modules.values(), advance)
     failures = 0
     for built, device in zip(builds, devices):
         from treadle.suite.checking import check_build
 
         device.adopt({schedule: (module, binaries[module.key]) for schedule, module in built.modules.items()})
-        failures += check_build(built, device, lambda line: print(line, flush=True))
+        with options.tuned_routes(routes):
+            failures += check_build(built, device, lambda line: print(line, flush=True))
     if failures:
         print(f"{failures} failed{', so the bundle was not written' * bool(out)}")
         raise Exit(1)
     if bundling:
-        with _progress("writing", len({module.key for module in bundling.missing.values()})) as advance:
+        with progress("writing", len({module.key for module in bundling.missing.values()})) as advance:
             bundling.write(advance)
         print(f"wrote {len(bundling.missing)} new files to {out}")
     for built in builds:
@@ -83,17 +87,17 @@ def _build_model(model: str, quantize: str | None, context: int, targets: list[T
     checkpoint = open_checkpoint(model)
     for chip in targets:
         schedules: dict[Schedule, None] = dict.fromkeys(() if chip.is_gpu else pool.SCHEDULES)
-        with _progress(f"planning for {chip.name}", None) as advance:
+        with progress(f"planning for {chip.name}", None) as advance:
             for plan in plans_of_model(checkpoint, quantize, chip, context):
                 schedules |= dict.fromkeys(plan.schedules)
                 advance()
-        with _progress("tracing and compiling", None) as advance:
+        with progress("tracing and compiling", None) as advance:
             binaries = compile_all((Module.of(trace_schedule(each, chip), chip) for each in schedules), advance)
         print(f"{chip.name}: {len(binaries)} kernels for {model}")
 
 
 @contextmanager
-def _progress(doing: str, total: int | None) -> Iterator[Callable[..., None]]:
+def progress(doing: str, total: int | None) -> Iterator[Callable[..., None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

@@ -1,5 +1,6 @@
 """The options with which several commands describe one call of an op."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -19,6 +20,7 @@ Family = Annotated[str | None, Option("--route", metavar="FAMILY", help="Force a
 Precision = Annotated[str | None, Option("--precision", metavar="P", help="default or exact.")]
 TargetName = Annotated[str, Option("--target", metavar="T", help="Any target, whether or not it is here.")]
 ManifestFile = Annotated[Path | None, Option("--manifest", metavar="FILE", help="Default: the shipped manifest.")]
+RoutesFile = Annotated[Path | None, Option("--routes", metavar="FILE", help="Default: treadle-routes.toml, if there.")]
 ModelName = Annotated[
     str | None, Option("--model", metavar="MODEL", help="A model's file, folder or Hugging Face name.")
 ]
@@ -30,6 +32,12 @@ def only_with(needed: str, present: object, **given: object) -> None:
     for name, value in given.items():
         if value is not None and not present:
             raise InputError(f"--{name.replace('_', '-')} needs {needed}")
+
+
+def tuned_routes(path: Path | None) -> AbstractContextManager[None]:
+    from treadle.routing.tuned import use_routes
+
+    return use_routes(path) if path else nullcontext()
 
 
 def dimensions(written: list[str] | None, **named: int | None) -> dict[str, int]:

@@ -21,6 +21,7 @@ def route(
     precision: options.Precision = None,
     target: options.TargetName = "host",
     manifest: options.ManifestFile = None,
+    routes: options.RoutesFile = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Print the route that an op takes, and why each other one lost."""
@@ -29,5 +30,6 @@ def route(
     call = describe_call(
         op, options.dimensions(size, m=m, n=n, k=k), weight, dtype, variant, family, precision, manifest
     )
-    chosen = route_of(call, target)
+    with options.tuned_routes(routes):
+        chosen = route_of(call, target)
     print(json.dumps(chosen.as_json(), indent=2) if as_json else chosen.explain())

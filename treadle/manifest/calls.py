@@ -11,7 +11,7 @@ from typing import Any
 from treadle.graph import Plan, Spec
 from treadle.lang import Target
 from treadle.manifest.entry import Entry, factors
-from treadle.manifest.schema import ARRAY, PLAIN, Argument, Extent
+from treadle.manifest.schema import ARRAY, PLAIN, TOKENS, Argument, Extent
 from treadle.manifest.sources import weight_formats
 
 
@@ -40,6 +40,15 @@ class Call:
         """Those that this variant passes."""
         chosen = self.entry.variants[self.variant]
         return {name: a for name, a in self.entry.arguments.items() if not a.optional or chosen.get(name)}
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether a size is 0, other than the count of one argument's matrices, which may be none."""
+        shapes = [argument.shape for argument in self.arguments.values()]
+        counts = [
+            s[0] for s in shapes if len(s) == 3 and s[0] != TOKENS and sum(s[0] in other for other in shapes) == 1
+        ]
+        return any(not size and name not in counts for name, size in self.sizes.items())
 
     def format_of(self, argument: Argument) -> Any:
         """The format that a weight or a cache is stored in. Anything else has none."""

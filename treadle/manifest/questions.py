@@ -66,8 +66,8 @@ def route(
 def route_of(call: Call, target: str | Target) -> Route:
     """Of an op with several fused groups, the one with the most families to choose from."""
     plan = call.entry.op.fresh().plan(target=target, **call.keywords())
-    if not plan.routes or 0 in call.sizes.values():
-        reason = "a size is 0" if 0 in call.sizes.values() else "it has just one schedule"
+    if not plan.routes or call.is_empty:
+        reason = "a size is 0" if call.is_empty else "it has just one schedule"
         raise InputError(f"{call} has no route: {reason}")
     chosen: Route = max(plan.routes, key=lambda route: len(route.families))
     return chosen

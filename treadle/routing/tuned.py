@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from treadle.targets.store import key_of
 
 VERSION, VARIABLE, USUAL_FILE = 1, "TREADLE_ROUTES", "treadle-routes.toml"
 Word = bool | int | float | str
+_asked: list[Path | None] = []
 
 
 class Winner(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,6 +77,16 @@ def routes_file() -> Path:
     return Path(os.environ.get(VARIABLE) or USUAL_FILE)
 
 
+@contextmanager
+def use_routes(path: Path | None) -> Iterator[None]:
+    """Plans that are made inside take this file's routes, or with None, no tuned routes at all."""
+    _asked.append(path)
+    try:
+        yield
+    finally:
+        _asked.pop()
+
+
 def read_routes(path: Path) -> dict[str, Winner]:
     try:
         written = tomli.loads(path.read_text(encoding="utf-8-sig"))
@@ -94,9 +106,10 @@ def _read_once(path: Path, stamp: object) -> Mapping[str, Winner]:
 
 def winner_for(table: str, problem: Any) -> tuple[Path, Winner] | None:
     """The usual file may be absent. One that is asked for by name may not."""
-    path = routes_file()
+    if (path := _asked[-1] if _asked else routes_file()) is None:
+        return None
     status = path.stat() if path.is_file() else None
-    if status is None and not os.environ.get(VARIABLE):
+    if status is None and not (_asked or os.environ.get(VARIABLE)):
         return None
     stamp = status and (status.st_ino, status.st_mtime_ns, status.st_size)
     winner = _read_once(path.absolute(), stamp).get(problem_key(table, problem))
