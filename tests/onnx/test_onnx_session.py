@@ -159,3 +159,9 @@ def test_a_file_that_is_no_model_is_refused(tmp_path, contents):
     (tmp_path / "model.onnx").write_bytes(contents)
     with pytest.raises(InputError, match="is not a whole ONNX model"):
         Session(tmp_path / "model.onnx", "cpu")
+
+
+def test_a_model_with_no_array_input_gives_host_arrays(kind_of_device):
+    feeds = {"limit": np.array(5, np.int32)}
+    model = model_of([node("Range", "one,limit,one")], feeds, {"one": np.int32(1)})
+    assert_close(Session(model, kind_of_device).run(None, feeds), reference(model, feeds))

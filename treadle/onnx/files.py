@@ -86,7 +86,10 @@ def read_network(source: ModelSource) -> Network:
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source).expanduser()
     try:
         stored: Any = source if path is None else path.read_bytes()
-        model = ir.from_proto(onnx.load_model_from_string(stored) if isinstance(stored, bytes) else stored)
+        if isinstance(stored, bytes):
+            stored = onnx.load_model_from_string(stored)
+            stored.graph.ClearField("value_info")  # Tracing finds the shapes, and parsing these is slow.
+        model = ir.serde.deserialize_model(stored)
         if model.functions:
             from onnx_ir.passes.common import InlinePass
 

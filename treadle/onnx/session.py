@@ -63,6 +63,8 @@ class Session:
             if name not in self._outputs:
                 raise unknown("output", name, self._outputs)
         results = self._compiled(names, *self._arguments(self._arrays(feeds)), device=self.device)
+        if self._on_host.issuperset(feeds):  # With no array to take after, results stay on the device.
+            results = list(map(np.asarray, results))
         types = (self._outputs[name].dtype for name in names)
         return [host_view(each).astype(dtype) if dtype in CARRIERS else each for each, dtype in zip(results, types)]
 
