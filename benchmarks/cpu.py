@@ -19,7 +19,7 @@ from pathlib import Path
 import overheads
 import random_gguf
 from genai import Genai
-from table import SMOOTH, Bar, Line, OpCall, Table, failure, fixed, options_parser, select, share_of, times_peer
+from table import SMOOTH, Bar, Line, OpCall, Table, fixed, options_parser, select, share_of, times_peer
 
 from treadle.bench.calls import CallBench
 from treadle.bench.limits import READ, describe_limits, measure_limits
@@ -145,13 +145,7 @@ def main() -> int:
     limits = measure_limits(rows.device)
     print(f"{rows.device.description}\nlimits: {describe_limits(limits)}; each row measures its own again")
     table = Table(rows.device.description, limits, options.json)
-    for line in lines:
-        try:
-            row = line.work()
-        except Exception as error:
-            row = failure(error)
-        table.add(line, row)
-    return table.finish()
+    return table.run(lines)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import onnx
 import onnxruntime
 from genai import Genai
 from huggingface_hub import hf_hub_download
-from table import Line, Table, failure, fixed, options_parser, select, times_peer
+from table import Line, Table, fixed, options_parser, select, times_peer
 
 import treadle
 from treadle.bench.models import ModelBench, Task
@@ -119,13 +119,7 @@ def main() -> int:
         ),
     ]
     chosen, table = select(lines, options), Table(open_device("cpu").description, {}, options.json)
-    for line in chosen:
-        try:
-            row = line.work()
-        except Exception as error:
-            row = failure(error)
-        table.add(line, row)
-    return table.finish()
+    return table.run(chosen)
 
 
 if __name__ == "__main__":

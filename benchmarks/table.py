@@ -126,6 +126,16 @@ class Table:
         if self.path:
             self.path.write_text(as_json(self.machine, self.limits, list(self.rows.values())))
 
+    def run(self, lines: Sequence[Line]) -> int:
+        """Calls each line's work in turn, and finishes."""
+        for line in lines:
+            try:
+                row = line.work()
+            except Exception as error:
+                row = failure(error)
+            self.add(line, row)
+        return self.finish()
+
     def finish(self) -> int:
         """The exit status is 1 if a row failed to run or was wrong. A missed bar is only reported."""
         met, failed = [row.met for row in self.rows.values()], sum(row.value is None for row in self.rows.values())

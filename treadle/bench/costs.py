@@ -62,9 +62,11 @@ def cost_of_call(call: Call, inputs: Mapping[str, Any], chip: Target) -> Cost:
     return Cost(moved + written, operations, _arithmetic(chip, formats, call.precision))
 
 
-def cost_of_step(model: Model, sequences: int, tokens: int, keys: float) -> Cost:
+def cost_of_step(model: Model, sequences: int, tokens: int, keys: float) -> Cost | None:
     """Each sequence reads `tokens` tokens, which see `keys` f16 keys on average, and chooses one more."""
     config, parameters = model.config, model.parameters
+    if not parameters.weights:  # An ONNX graph holds its own.
+        return None
     head = parameters.output or parameters.token_embd
     moved, operations = float(head.nbytes), 2.0 * sequences * math.prod(head.shape)
     for weight in parameters.weights:

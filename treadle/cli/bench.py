@@ -71,7 +71,7 @@ def bench(
     from treadle.bench.llama_cpp import LlamaCpp
     from treadle.bench.models import ModelBench, Task
     from treadle.manifest.questions import describe_call
-    from treadle.models import load_model
+    from treadle.loading import load_model
     from treadle.runtime import best_device, open_device
 
     chosen = open_device(device) if device else best_device()
