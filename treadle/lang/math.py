@@ -230,11 +230,18 @@ def normal_below(x: Value) -> Value:
     return 0.5 * _erfc_of(x.to(f32) * -math.sqrt(0.5), _gaussian(x.to(f32), 0.5))
 
 
+def _erfc_exponent() -> list[float]:
+    """log2(erfc(x)), as a polynomial in x - 1, fitted for x from 1 to 4. From there on erf rounds to 1."""
+    fit = np.polynomial.Chebyshev.interpolate(lambda u: np.log2([math.erfc(1 + each) for each in u]), 9, domain=[0, 3])
+    return [float(np.float32(c)) for c in fit.convert(kind=np.polynomial.Polynomial).coef]
+
+
 @_elementary(np.vectorize(math.erf, otypes=[float]))
 def erf(x: Value) -> Value:
     x = x.to(f32)
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1) for n in range(11)]
-    return choose(abs(x) < 1, x * polynomial(x * x, terms), copysign(1 - erfc(abs(x)), x))
+    tail = softmax_exp2(polynomial(smaller(abs(x), 4.0) - 1, _erfc_exponent()))
+    return choose(abs(x) >= 1, copysign(1 - tail, x), x * polynomial(x * x, terms))
 
 
 def _quadrant_of_turns(turns: Value) -> tuple[Value, Value]:
