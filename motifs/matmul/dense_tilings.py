@@ -18,7 +18,7 @@ def _seconds(problem: MatmulProblem, tiling: DenseTiling) -> float:
         2 * tiling.depth * max(tiling.tokens, 64) * (tiling.rows + 16) * target.processors / (13.6 * target.flops)
     )
     loading = tiling.step_bytes * target.processors / (2.6 * target.bandwidth)
-    memory = 1.05 * problem.weight_bytes * (tiles if problem.chosen else 1) / target.bandwidth
+    memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
     looping = (sum((rounds * steps * part) ** 4 for part in (multiplying, loading, 0.25e-6)) + memory**4) ** (1 / 4)
     return target.launch_seconds + looping + rounds * (0.3e-6 + 6e-9 * tiling.rows)
 

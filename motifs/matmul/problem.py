@@ -109,6 +109,10 @@ class MatmulProblem:
     def blocks(self, bands_each: int) -> int:
         return sum(-(-shape.arrangement.tiles // bands_each) for shape in self.shapes)
 
+    def matrices_read(self, tiles: int) -> int:
+        """How often a matrix comes from memory. A batch's neighbouring tiles share theirs through the cache."""
+        return self.matrices if self.even else tiles if self.chosen else 1
+
     def tiles(self, slots: int) -> int:
         """About how many tiles of slots are used. Rows that choose among matrices spread over more of them."""
         if self.even:
