@@ -114,3 +114,7 @@ def test_bad_calls_compile_nothing(loaded):
         with pytest.raises(InputError, match=message):
             call()
     assert not loaded
+
+
+def test_grouped_tiles_of_unlike_kernels(kind_of_device):
+    check_grouped([(130, 72, 64), (3, 16, 200), (65, 72, 64)], np.float16, F16, device=kind_of_device, route="tiled")
