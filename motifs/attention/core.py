@@ -28,6 +28,7 @@ from treadle.lang import boolean, f32, u8
 from treadle.motifs.attention.cpu_tiled import CpuTiledAttention
 from treadle.motifs.attention.cpu_vector import CpuVectorAttention
 from treadle.motifs.attention.gpu_matrix import MatrixAttention
+from treadle.motifs.attention.gpu_pipelined import PipelinedAttention
 from treadle.motifs.attention.gpu_vector import VectorAttention
 from treadle.motifs.attention.routes import ATTENTION, MOST_SPLITS, AttentionProblem, AttentionSetting
 from treadle.motifs.attention.scene import Scene
@@ -63,8 +64,10 @@ class Attention(Core):
             size_class(node.extras["length"] if "length" in node.extras else k.shape[1], 1 << 16),
         )
         exact, types = node.options.precision == "exact", (q.dtype, k.dtype, v.dtype)
+        probe = plan.arguments(group)
+        copies = all(probe.strided(cache).copies_as(k.dtype) and cache.dtype.bits == 16 for cache in (k, v))
         problem = AttentionProblem(
-            target, *classes, int(heads) // kv_heads, kv_heads, int(size), types, exact, self.splits
+            target, *classes, int(heads) // kv_heads, kv_heads, int(size), types, exact, self.splits, copies
         )
         plan.routes.append(route := ATTENTION.route(problem, node.options.route))
         setting: AttentionSetting = route.settings[0]
@@ -82,7 +85,8 @@ class Attention(Core):
         )
         schedule: Schedule
         if setting.tiling is not None:
-            schedule = MatrixAttention(scene, setting.tiling, problem.operand_type, setting.threads)
+            kind = PipelinedAttention if setting.tiling.producers else MatrixAttention
+            schedule = kind(scene, setting.tiling, problem.operand_type, setting.threads)
         elif setting.width:
             schedule = CpuTiledAttention(scene, setting.width, setting.rows // setting.width)
         elif not target.is_gpu:

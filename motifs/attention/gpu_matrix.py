@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from treadle.graph import Strided
 from treadle.lang import (
     DType,
     Index,
@@ -32,8 +31,8 @@ from treadle.lang import (
     wave_index,
     when,
 )
+from treadle.lang.rings import Ring
 from treadle.lang.tiles import PANEL, Tile
-from treadle.motifs.attention.gpu_vector import deliver_merged
 from treadle.motifs.attention.products import WarpgroupProducts, WaveProducts
 from treadle.motifs.attention.scene import Scene, Work, begin
 from treadle.motifs.attention.softmax import Partials
@@ -55,9 +54,11 @@ class AttentionTiling:
     holds_queries: bool = True
     #: Keys that are prefetched while the previous launch runs.
     early_keys: int = 0
+    #: Further waves, which only copy.
+    producers: int = 0
 
     def __str__(self) -> str:
-        how = "warpgroups" if self.warpgroups else "waves"
+        how = ("warpgroups" if self.warpgroups else "waves") + " with producers" * bool(self.producers)
         return f"{self.waves_m * WAVE_ROWS} rows by {self.waves_k}x{self.keys} keys, on {how}, {self.slots} slots"
 
 
@@ -84,53 +85,59 @@ class MatrixAttention:
         work = begin(scene, rows, step_keys, tiling.early_keys)
         with borrowed_shared():
             products = (WarpgroupProducts if tiling.warpgroups else WaveProducts)(self.dtype, scene.size, tiling.keys)
-            # Asynchronous products add one step's values while the softmax works on the next step's scores.
-            lag, converts = int(products.asynchronous), not all(map(self.is_ready, (scene.k, scene.v)))
+            lag, converts = (
+                int(products.asynchronous),
+                not (scene.k.copies_as(self.dtype) and scene.v.copies_as(self.dtype)),
+            )
             steps, size = select(work.steps > 0, work.steps + lag, 0), 2 * step_keys * self.columns * self.dtype.size
             ring = gathering_ring(
                 lambda step, at: self.piece(work, step, at, lag, converts), steps, size, tiling.slots, converts
             )
             ring.start()
-            staged, factors = self.stage_queries(work, rows)
-            products.load_queries(staged.from_row(first_row))
-            own = WaveRows(work, products, first_row, factors)
+            staged, factors = Tile(shared(self.dtype, rows * self.columns, 1024), rows), shared(f32, rows)
+            self.stage_queries(work, staged, factors, 0, thread_index(), self.threads)
+            barrier()
+            own = WaveRows(work, products, first_row, factors + first_row)
 
-            def take(step: Index, scoring: bool = True, adding: bool = True) -> None:
-                with ring.take(step) as data:
-                    if not tiling.holds_queries:
-                        products.load_queries(staged.from_row(first_row))
-                    keys = Tile(data.cast(self.dtype), step_keys).from_row(wave_k * tiling.keys)
-                    values = Tile(keys.memory + step_keys * self.columns, step_keys)
-                    first = work.low + step * step_keys + wave_k * tiling.keys
-                    scores = products.scores(keys) if scoring else None
-                    sums = products.add_values(own.sums.get(), own.weights.get(), values) if lag and adding else None
-                    shrinks = (
-                        None if scores is None else own.weigh(products.finished(scores, int(sums is not None)), first)
-                    )
-                    if sums is not None:
-                        own.sums.set(products.finished(sums))
-                    if shrinks is not None:
-                        own.shrink(shrinks)
-                    if not lag:
-                        own.sums.set(products.add_values(own.sums.get(), own.weights.get(), values))
-
-            with when(not lag or work.steps > 0):
-                if lag:
-                    take(0, adding=False)
-                for step in loop(lag, work.steps):
-                    take(step)
-                if lag:
-                    take(work.steps, scoring=False)
+            self.sweep_keys(ring, own, products, staged.from_row(first_row), wave_k)
 
         barrier()
         partials = Partials(products.size)
         memory = shared(f32, tiling.waves_k * rows * partials.pitch)
         own.store(partials, memory + (wave_k * rows + first_row) * partials.pitch)
-        deliver_merged(work, partials, memory, tiling.waves_k, rows)
+        barrier()
+        work.deliver_merged(partials, memory, tiling.waves_k, rows, 0, thread_index(), self.threads)
 
-    def is_ready(self, cache: Strided) -> bool:
-        """Whether a cache can be copied as it is."""
-        return cache.dtype is self.dtype and cache.strides[-1] == 1 and cache.alignment == 16
+    def sweep_keys(self, ring: Ring, own: WaveRows, products: WaveProducts, queries: Tile, wave_k: Index) -> None:
+        """Asynchronous products add one step's values while the softmax works on the next step's scores."""
+        tiling, work, lag = self.tiling, own.work, int(products.asynchronous)
+        step_keys = tiling.waves_k * tiling.keys
+        products.load_queries(queries)
+
+        def take(step: Index, scoring: bool = True, adding: bool = True) -> None:
+            with ring.take(step) as data:
+                if not tiling.holds_queries:
+                    products.load_queries(queries)
+                keys = Tile(data.cast(self.dtype), step_keys).from_row(wave_k * tiling.keys)
+                values = Tile(keys.memory + step_keys * self.columns, step_keys)
+                first = work.low + step * step_keys + wave_k * tiling.keys
+                scores = products.scores(keys) if scoring else None
+                sums = products.add_values(own.sums.get(), own.weights.get(), values) if lag and adding else None
+                shrinks = None if scores is None else own.weigh(products.finished(scores, int(sums is not None)), first)
+                if sums is not None:
+                    own.sums.set(products.finished(sums))
+                if shrinks is not None:
+                    own.shrink(shrinks)
+                if not lag:
+                    own.sums.set(products.add_values(own.sums.get(), own.weights.get(), values))
+
+        with when(not lag or work.steps > 0):
+            if lag:
+                take(0, adding=False)
+            for step in loop(lag, work.steps):
+                take(step)
+            if lag:
+                take(work.steps, scoring=False)
 
     def piece(self, work: Work, step: Value, offset: Index, lag: int, converts: bool) -> Pointer | Value:
         """A step is a tile of keys and then one of values. Columns past the head repeat its last, and meet zeros."""
@@ -144,14 +151,15 @@ class MatrixAttention:
             return select(is_key, *(work.cached(cache, key, column, 8) for cache in (scene.k, scene.v))).to(self.dtype)
         return choose_pointer(is_key, *(cache.address(*work.place(key), column) for cache in (scene.k, scene.v)))  # type: ignore[arg-type]
 
-    def stage_queries(self, work: Work, rows: int) -> tuple[Tile, Pointer]:
+    def stage_queries(
+        self, work: Work, tile: Tile, factors: Pointer, first_row: Index, me: Value, threads: int
+    ) -> None:
         """Narrows the queries into shared memory. For f16, each row is first divided by a power of two, its factor."""
-        tile, factors = Tile(shared(self.dtype, rows * self.columns, 1024), rows), shared(f32, rows)
-        team, size = 1 << (self.columns // 8 - 1).bit_length(), self.scene.size
+        rows, team, size = tile.rows, 1 << (self.columns // 8 - 1).bit_length(), self.scene.size
         assert team <= target().wave
-        for first in range(0, rows * team, self.threads):
-            row, column = (thread_index() + first) // team, thread_index() % team * 8
-            values = select(column < size, work.q(work.query(row), smaller(column, size - 8), 8), 0.0)
+        for first in range(0, rows * team, threads):
+            row, column = (me + first) // team, me % team * 8
+            values = select(column < size, work.q(work.query(first_row + row), smaller(column, size - 8), 8), 0.0)
             exponent: Index = 0
             if self.dtype is f16 and self.scene.q.dtype is not f16:
                 exponent = clamp(exponent_of(across_lanes(fold(abs(values), larger), larger, team)) - 14, -126, 126)
@@ -159,5 +167,3 @@ class MatrixAttention:
                 tile.at(row, column).store(values * power_of_two(as_value(-exponent)))
                 with when(column == 0):
                     factors[row] = power_of_two(as_value(exponent))
-        barrier()
-        return tile, factors

@@ -6,11 +6,9 @@ import math
 from dataclasses import dataclass
 
 from treadle.lang import (
-    Pointer,
     Value,
     across_lanes,
     barrier,
-    block_threads,
     f32,
     fma,
     fold,
@@ -26,8 +24,8 @@ from treadle.lang import (
     when,
     zeros,
 )
-from treadle.motifs.attention.scene import Scene, Work, begin
-from treadle.motifs.attention.softmax import OnlineSoftmax, Partial, Partials
+from treadle.motifs.attention.scene import Scene, begin
+from treadle.motifs.attention.softmax import OnlineSoftmax, Partials
 
 
 @dataclass(frozen=True)
@@ -97,15 +95,5 @@ class VectorAttention:
                     (record + start).store(total)
             with when(thread_index() % team == 0):
                 partials.store_state(record, softmax.top.get(), fold(softmax.total.get()))
-        deliver_merged(work, partials, memory, teams, self.rows)
-
-
-def deliver_merged(work: Work, partials: Partials, memory: Pointer, parts: int, rows: int) -> None:
-    """The block merges `parts` partial results for each of its rows, and delivers them."""
-    barrier()
-    lanes = work.scene.lanes(target().lanes)
-    across = work.scene.size // lanes
-    for item in loop(thread_index(), rows * across, block_threads()):
-        row, column = item // across, item % across * lanes
-        own = [partials.load(memory + (part * rows + row) * partials.pitch, column, lanes) for part in range(parts)]
-        work.deliver(work.query(row), column, Partial.merged(own))
+        barrier()
+        work.deliver_merged(partials, memory, teams, self.rows, 0, thread_index(), self.threads)

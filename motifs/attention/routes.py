@@ -27,6 +27,8 @@ class AttentionProblem:
     exact: bool
     #: The number of splits, if the caller chose it.
     splits: int | None
+    #: The caches are 16-bit values in aligned runs, which can be copied as they are.
+    copies: bool
 
     def __str__(self) -> str:
         heads = f"{self.group * self.kv_heads}/{self.kv_heads} heads of {self.size}"
@@ -128,7 +130,7 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    return _fitted(problem, AttentionTiling(1, 4, keys, 3, early_keys=256)), 2.5
+    return _fitted(problem, AttentionTiling(1, 4, keys, 3 + (problem.keys > 4096), early_keys=256)), 2.5
 
 
 def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
@@ -137,6 +139,9 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
         return _in_f32(problem, 96)
     warpgroups, is_small = target.has("warpgroup_multiply"), problem.size <= 128
     keys = 64 if is_small and problem.types[1] is not u8 else 32
+    rows = problem.sequences * problem.kv_heads * problem.tokens * problem.group
+    if warpgroups and is_small and problem.copies and problem.keys > 1024 and rows >= 256 * target.processors:
+        return AttentionSetting(128, keys, 384, AttentionTiling(8, 1, keys, 4, True, producers=4)), 10
     # Two blocks on a multiprocessor fall out of step, so that one's softmax runs beside the other's products.
     return _fitted(problem, AttentionTiling(4, 1, keys, 2, warpgroups, 1 + is_small)), 8 if warpgroups else 4
 

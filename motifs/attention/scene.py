@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from treadle.graph import Cursor, Strided, Term, grain_of
 from treadle.lang import (
     Index,
+    Pointer,
     Value,
     as_value,
     await_predecessor,
@@ -38,7 +39,7 @@ from treadle.lang import (
     u8,
     when,
 )
-from treadle.motifs.attention.softmax import FLOOR, LOG2_E, Partial, Splits
+from treadle.motifs.attention.softmax import FLOOR, LOG2_E, Partial, Partials, Splits
 from treadle.motifs.formats.legacy import Q8_0
 from treadle.motifs.rows.publish import report_fault
 
@@ -183,6 +184,17 @@ class Work:
 
     def is_on_an_edge(self, first: Value, keys: int) -> Value:
         return (first < self.common[0]) | (first + keys > self.common[1])
+
+    def deliver_merged(
+        self, partials: Partials, memory: Pointer, parts: int, rows: int, first: Index, me: Value, threads: int
+    ) -> None:
+        """Some threads merge `parts` partial results for each of the rows from `first`, and deliver them."""
+        lanes = self.scene.lanes(target().lanes)
+        across = self.scene.size // lanes
+        for item in loop(me, rows * across, threads):
+            row, column = item // across, item % across * lanes
+            own = [partials.load(memory + (part * rows + row) * partials.pitch, column, lanes) for part in range(parts)]
+            self.deliver(self.query(first + row), column, Partial.merged(own))
 
     def deliver(self, query: Query, column: Index, partial: Partial) -> None:
         scene = self.scene

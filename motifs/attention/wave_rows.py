@@ -41,7 +41,7 @@ class WaveRows:
         self.picks = [[lane for lane, (row, _) in enumerate(scores) if row == own] for own in self.rows]
         self.offsets = [scores[lane][1] for lane in self.picks[0]]
         self.queries = [work.query(first_row + self.row + row) for row in self.rows]
-        self.factors = [factors[first_row + self.row + row] * work.factor for row in self.rows]
+        self.factors = [factors[self.row + row] * work.factor for row in self.rows]
         self.softmaxes = [OnlineSoftmax() for _ in self.rows]
         self.weights, self.sums = variable(zeros(f32, len(scores))), variable(zeros(f32, len(self.sum_places)))
 

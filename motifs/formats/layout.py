@@ -63,6 +63,11 @@ class Layout:
         return self.parts * self.strip
 
     @property
+    def has_nibble_runs(self) -> bool:
+        """On a GPU, each half of a word holds one quad of a codebook's codes, ready to select from its table."""
+        return self.parts > 1 and isinstance(self.format, Quantised) and bool(self.format.codebook)
+
+    @property
     def units(self) -> Iterator[tuple[Section, Unit]]:
         return ((section, unit) for section in self.sections for unit in section.units)
 
@@ -97,11 +102,12 @@ def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
         layout.planes.append((width, len(strings[0]) // 32, low))
         for part, string in enumerate(strings):
             for word in range(layout.strip * width // 32):
-                for byte in layout.byte_order:
-                    for quad in sorted(
-                        range(word * 8 // width, (word + 1) * 8 // width), key=lambda q: place_of(q, width)
-                    ):
-                        string += _source_bits(format, None, part * layout.strip + 4 * quad + byte)[low : low + width]
+                quads = range(word * 8 // width, (word + 1) * 8 // width)
+                places = [(quad, byte) for quad in quads for byte in layout.byte_order]
+                if not layout.has_nibble_runs:
+                    places.sort(key=lambda place: (layout.byte_order.index(place[1]), place_of(place[0], width)))
+                for quad, byte in places:
+                    string += _source_bits(format, None, part * layout.strip + 4 * quad + byte)[low : low + width]
         low += width
     layout.add(strings, largest)
 

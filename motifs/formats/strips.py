@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from treadle.lang import Index, Pointer, Value, as_value, f32, fma, i32, look_up, target, u8, u32
+from treadle.lang import Index, Pointer, Value, as_value, f32, fma, i32, look_up, look_up_nibbles, target, u8, u32
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.formats.description import Dense, Quantised
 from treadle.motifs.formats.layout import Layout, Section, Unit, place_of
@@ -103,9 +103,11 @@ class Strip:
 
     def _quad(self, index: int) -> Value:
         """Codes 4 * index to 4 * index + 3, one in each byte, in the layout's byte order."""
+        table = [entry + self.format.byte_zero for entry in self.format.codebook or ()]
+        if self.layout.has_nibble_runs:
+            return look_up_nibbles(table, self._word(self.layout.sections[0], 16 * index)[0], index % 2)
         quad = self.spaced_codes(index, 0x01010101)
-        codebook = self.format.codebook
-        return look_up([entry + self.format.byte_zero for entry in codebook], quad) if codebook else quad
+        return look_up(table, quad) if table else quad
 
     def weight(self, column: int) -> Value:
         """One weight, exactly, as f32."""

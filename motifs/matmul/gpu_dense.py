@@ -141,9 +141,8 @@ class DenseMatmul:
                 self.finish(warpgroup.held(sums.get()), staging, tile, block, used)
 
     def keep_registers(self, count: int) -> None:
-        """Twelve waves start with 168 registers each, which is too few for the widest sums."""
         if self.threads == 384 and self.tiling.rows > 192:
-            run(target().records["set_registers"](count, count > 168))
+            warpgroup.keep_registers(count)
 
     def work(self) -> Iterator[tuple[Value, Value, Index, Value]]:
         """This block's tiles: of slots and of rows, their matrix, and how many slots are used."""

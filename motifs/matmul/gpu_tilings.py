@@ -102,7 +102,7 @@ def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
     loading = loaded * target.processors / (3.0 * target.bandwidth)
     waiting = 0.11e-6 * columns / (STAGE_COLUMNS * tiling.stages) + 0.39e-6 * turns / max(tiling.weight_slots, 1)
     serial = (1.6 * multiplying + 3.9 * widening) / waves + waiting
-    memory = 1.05 * problem.weight_bytes * (tiles if problem.chosen else 1) / target.bandwidth
+    memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
     looping = (sum((rounds * part) ** 3 for part in (multiplying, widening, loading, serial)) + memory**3) ** (1 / 3)
     sums = tiling.rows * min(tiling.tokens, problem.tokens)
     finishing = 0.2e-6 + 0.02e-9 * sums + (0.9e-6 + 0.1e-9 * sums * tiling.splits) * (tiling.splits > 1)
@@ -120,7 +120,7 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
         if matrix is None:
             multiplier, sums = "scalar", bands * tokens * 64 // target.wave
         else:
-            grouped = target.has("warpgroup_multiply") and tokens >= 32 and waves_n % 4 == 0
+            grouped = target.has("warpgroup_multiply") and tokens >= 16 and waves_n % 4 == 0
             multiplier, sums = "warpgroup" if grouped else "wave", bands * tokens * TILE_ROWS // target.wave
         # Weights from a ring are loaded as they are needed. Others wait in registers for a whole turn.
         held = 2 * bands * problem.tile_bytes // (4 * target.wave)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from treadle.graph import Cursor, Operand, Term, walk
+from treadle.graph import Cursor, Term
 from treadle.lang import (
     Index,
     Pointer,
@@ -18,7 +18,6 @@ from treadle.lang import (
     await_predecessor,
     barrier,
     block_index,
-    block_threads,
     borrowed_shared,
     clamp,
     f32,
@@ -40,6 +39,7 @@ from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.prepare import Input, PreparedRows
 from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.streams import stream
+from treadle.motifs.rows.sweep import prefetch_row
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class VectorMatmul:
 
     def prepared_row(self, slot: Value) -> Pointer:
         if isinstance(self.activations, Input):
-            prefetch_rows_in_common(self.activations.x, self.activations.width)
+            prefetch_row([self.activations.x], slot, self.activations.width, self.threads)
         if self.product.is_early:
             await_predecessor()
         if isinstance(self.activations, PreparedRows):
@@ -134,17 +134,3 @@ class VectorMatmul:
         self.activations.write(self.form, slot, row, self.threads)
         barrier()
         return row
-
-
-def prefetch_rows_in_common(x: Term, width: int) -> None:
-    """A gain is the same for every row, so it is in no cache yet. Asking for it early is safe whoever writes it."""
-    for term in walk([x]):
-        if (
-            isinstance(term, Operand)
-            and term.step == 1
-            and len(term.columns) == 1
-            and not any(s != 0 for _, s in term.rows)
-        ):
-            per_line = 128 // term.dtype.size
-            for column in loop(thread_index() * per_line, width, block_threads() * per_line):
-                term.address(0, column).prefetch()

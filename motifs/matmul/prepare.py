@@ -24,7 +24,7 @@ from treadle.lang import (
 )
 from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.tokens import Tokens
-from treadle.motifs.rows.sweep import Sweep
+from treadle.motifs.rows.sweep import Sweep, prefetch_row
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,9 @@ class Prepare:
     name, residency = "prepare", 1
 
     def body(self) -> None:
+        if target().has("await_predecessor"):
+            with when(block_index() == 0):
+                prefetch_row([self.source.x], 0, self.source.width, self.threads)
         await_predecessor()
         height = parameter(self.height).to(i32)
         for slot in loop(block_index() * height, (block_index() + 1) * height):

@@ -53,8 +53,9 @@ class PackedStrips:
 
     def piece(self, row: Index, column: Index) -> Pointer:
         """Where eight neighbouring 16-bit weights of a dense format lie."""
-        tile, span = self.tile(row // TILE_ROWS, column // self.layout.span), self.layout.span
-        return tile + 2 * (row % TILE_ROWS * span + column % span)
+        span = self.layout.span  # The part that depends on the row is the same at every step.
+        first = self.tile(row // TILE_ROWS, 0) + 2 * span * (row % TILE_ROWS)
+        return first + (column // span * self.layout.tile_bytes + 2 * (column % span))
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from treadle.graph import Apply, Cursor, Reduce, Term, grain_of, walk
+from treadle.graph import Apply, Cursor, Operand, Reduce, Term, grain_of, walk
 from treadle.lang import (
     DType,
     Index,
@@ -108,3 +108,12 @@ class Sweep:
             for run in self.runs():
                 for at in (at for at, exists in run.pieces if exists is not False):
                     at.load_operands(self.terms)
+
+
+def prefetch_row(terms: Iterable[Term], row: Index, width: int, team: int) -> None:
+    """A team asks the cache for what the terms read along a row, such as a gain that no earlier launch touched."""
+    for term in walk(terms):
+        if isinstance(term, Operand) and term.columns == ((0, 1),):
+            per_line = 128 // term.dtype.size
+            for column in loop(thread_index() % team * per_line, min(width, 8192), team * per_line):
+                term.address(row, column).prefetch()

@@ -70,8 +70,8 @@ def bench(
     from treadle.bench.limits import describe_limits, is_simulated, measure_limits
     from treadle.bench.llama_cpp import LlamaCpp
     from treadle.bench.models import ModelBench, Task
-    from treadle.manifest.questions import describe_call
     from treadle.loading import load_model
+    from treadle.manifest.questions import describe_call
     from treadle.runtime import best_device, open_device
 
     chosen = open_device(device) if device else best_device()

@@ -251,6 +251,10 @@ class Strided:
         )
         return pointer(self.name, self.dtype, self.alignment) + sum(terms)
 
+    def copies_as(self, dtype: DType) -> bool:
+        """Whether its last axis is aligned runs of 16 bytes of that type."""
+        return self.dtype is dtype and self.strides[-1] == 1 and self.alignment == 16
+
     def load(self, *indices: Index, lanes: int = 1) -> Value:
         """`lanes` elements along the last axis."""
         return _load_run(self.address(*indices), self.strides[-1], lanes)

@@ -1,7 +1,7 @@
 """The kernel language: plain Python functions over traced values. See docs/language.md."""
 
 from treadle.lang import warpgroup
-from treadle.lang.bytewise import ByteSum, byte_bias, look_up
+from treadle.lang.bytewise import ByteSum, byte_bias, look_up, look_up_nibbles
 from treadle.lang.chip import Instruction, Matrix, Target
 from treadle.lang.control import leave, loop, otherwise, repeat, when
 from treadle.lang.ir import Kernel

@@ -64,11 +64,7 @@ def look_up(table: Sequence[int], codes: Value) -> Value:
     if chip.has("look_up"):
         entries = run("look_up", constant(list(table) * (chip.lanes // 4), u8), codes.spread(chip.lanes))
         return entries.view(u32)[: codes.lanes]
-    words = [int.from_bytes(bytes(table[start : start + 4]), "little") for start in range(0, 16, 4)]
-    if chip.has("permute_nibbles"):  # The selector is four nibbles.
-        selector = run("permute_nibbles", codes | codes >> 4, 0, 0x20)
-        low, high = (run("permute_nibbles", *words[half : half + 2], selector & 0x7777) for half in (0, 2))
-        return run("permute_nibbles", low, high, selector >> 1 & 0x4444 | 0x3210)
+    words = _words(table)
     if chip.has("permute_bytes"):  # The selector is four bytes.
         low, high = (run("permute_bytes", *words[half : half + 2], codes & 0x07070707) for half in (0, 2))
         return run("permute_bytes", low, high, codes >> 1 & 0x04040404 | 0x03020100)
@@ -76,3 +72,19 @@ def look_up(table: Sequence[int], codes: Value) -> Value:
     for index, entry in enumerate(table):
         entries = choose(indices == index, entry, entries)
     return entries.view(u32)
+
+
+def look_up_nibbles(table: Sequence[int], codes: Value, half: int) -> Value:
+    """The same for the four nibbles in one half of a word, which is the form that NVIDIA's selector has."""
+    if not target().has("permute_nibbles"):
+        apart = codes >> 16 * half & 0xFFFF
+        apart = (apart | apart << 8) & 0x00FF00FF
+        return look_up(table, (apart | apart << 4) & 0x0F0F0F0F)
+    words, within, side = _words(table), codes & 0x77777777, codes >> 1 & 0x44444444 | 0x32103210
+    low, high = (run("permute_nibbles", *words[first : first + 2], within >> 16 * half) for first in (0, 2))
+    entries: Value = run("permute_nibbles", low, high, side >> 16 * half)
+    return entries
+
+
+def _words(table: Sequence[int]) -> list[int]:
+    return [int.from_bytes(bytes(table[start : start + 4]), "little") for start in range(0, 16, 4)]

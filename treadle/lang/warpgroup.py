@@ -32,3 +32,8 @@ def multiply(sums: Value, steps: Sequence[tuple[Value, Value]], turned: bool = F
 def wait(pending: int = 0) -> None:
     """Waits until at most `pending` batches are unfinished."""
     run(target().records["warpgroup_await"](pending))
+
+
+def keep_registers(count: int) -> None:
+    """In a block of twelve waves, each starts with 168 registers. Four waves give some up, or take those."""
+    run(target().records["set_registers"](count, count > 168))
