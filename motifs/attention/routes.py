@@ -11,6 +11,8 @@ from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, AttentionTiling
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
 MOST_SPLITS = 128
+#: The pipelined schedule holds a multiprocessor alone, so it pays only with this many rows for each one.
+PIPELINED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -130,7 +132,9 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    return _fitted(problem, AttentionTiling(1, 4, keys, 3 + (problem.keys > 4096), early_keys=256)), 2.5
+    return _fitted(
+        problem, AttentionTiling(1, 4, keys, 3 + (problem.keys > 4096 or problem.sequences > 4), early_keys=256)
+    ), 2.5
 
 
 def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
@@ -140,8 +144,9 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     warpgroups, is_small = target.has("warpgroup_multiply"), problem.size <= 128
     keys = 64 if is_small and problem.types[1] is not u8 else 32
     rows = problem.sequences * problem.kv_heads * problem.tokens * problem.group
-    if warpgroups and is_small and problem.copies and problem.keys > 1024 and rows >= 256 * target.processors:
-        return AttentionSetting(128, keys, 384, AttentionTiling(8, 1, keys, 4, True, producers=4)), 10
+    is_long = problem.keys > 1024 and rows >= PIPELINED_ROWS * target.processors
+    if warpgroups and is_small and problem.copies and is_long:
+        return AttentionSetting(128, 96, 384, AttentionTiling(8, 1, 96, 3, True, producers=4)), 10
     # Two blocks on a multiprocessor fall out of step, so that one's softmax runs beside the other's products.
     return _fitted(problem, AttentionTiling(4, 1, keys, 2, warpgroups, 1 + is_small)), 8 if warpgroups else 4
 

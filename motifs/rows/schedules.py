@@ -25,7 +25,7 @@ from treadle.lang import (
     when,
 )
 from treadle.lang.types import UNSIGNED
-from treadle.motifs.rows.sweep import Sweep, prefetch_row
+from treadle.motifs.rows.sweep import Sweep
 
 
 class RowKernel:
@@ -36,12 +36,7 @@ class RowKernel:
     def work(self, block: Value) -> None:
         raise NotImplementedError
 
-    def prefetch(self, block: Value) -> None:
-        """Asks for the block's first operands while the previous launch ends. That is safe whoever writes them."""
-
     def body(self) -> None:
-        if target().has("await_predecessor"):
-            self.prefetch(block_index())
         await_predecessor()
         self.work(block_index())
 
@@ -168,10 +163,6 @@ class ReduceRows(RowKernel):
     team: int
     threads: int
     name = "reduce"
-
-    def prefetch(self, block: Value) -> None:
-        row = smaller(block.to(i64) * parameter(self.height) + thread_index() // self.team, parameter(self.rows) - 1)
-        prefetch_row([x for sink in self.sinks + self.row_sinks for x in sink.inputs[1:]], row, self.width, self.team)
 
     def work(self, block: Value) -> None:
         rows, height = parameter(self.rows), parameter(self.height)

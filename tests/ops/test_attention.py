@@ -6,6 +6,7 @@ import pytest
 from oracle import COARSE, F16, F32, assert_close, bfloat16, from_q8_rows, normal, q8_rows
 
 from treadle import ops
+from treadle.motifs.attention import routes
 
 D = 32
 each_route = pytest.mark.parametrize("route", ["vector", "tiled"])
@@ -111,3 +112,17 @@ def test_exact_precision_and_an_odd_head_size(kind_of_device, route):
 
 def test_no_keys_give_zeros(kind_of_device):
     assert (uniform_attention(np.empty((0, 1, D), np.float16), device=kind_of_device) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "window", "tolerance"), [(np.float16, 128, None, F16), (bfloat16, 40, 150, COARSE)]
+)
+def test_the_pipelined_schedule(kind_of_device, monkeypatch, dtype, size, window, tolerance):
+    monkeypatch.setattr(routes, "PIPELINED_ROWS", 0)
+    q, (k, v) = normal(50, 3, size), normal(2, 1100, 1, size).astype(dtype)
+    k[413:] = v[413:] = np.nan
+    options = {"causal": True, "length": 413, "window": window, "softcap": 9.0, "sinks": normal(3)}
+    found = ops.attention(q, k, v, **options, splits=1, device=kind_of_device, route="tiled")
+    assert_close(found, oracle.attention(q, k, v, **options), tolerance)
+    plan = ops.attention.plan(q, k, v, **options, splits=1, target="sm_90", route="tiled")
+    assert "with producers" in plan.explain()
