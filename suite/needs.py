@@ -47,7 +47,13 @@ def _parse(item: pytest.Item, mark: pytest.Mark) -> Need:
     for device in devices:
         if device.partition(":")[0] not in _KINDS:
             raise unknown(f"device in the needs of {item.name}:", device, _KINDS)
-    return Need(devices, _names(mark.kwargs.get("feature", ())), int(memory))
+    features = _names(mark.kwargs.get("feature", ()))
+    for feature in features:
+        from treadle.targets.catalogue import feature_names
+
+        if feature not in feature_names():
+            raise unknown(f"feature in the needs of {item.name}:", feature, feature_names())
+    return Need(devices, features, int(memory))
 
 
 def _names(value: str | Iterable[str]) -> tuple[str, ...]:

@@ -58,8 +58,11 @@ class Settings:
         except re.error as error:
             raise InputError(f"--filter '{self.pattern}' is not a regular expression: {error}") from None
         if self.junit and self.junit.exists():
-            sources = (source for path in inputs for source in (path, *path.rglob("*.py")))
-            if any(source.exists() and self.junit.samefile(source) for source in sources):
+            named = [*inputs, *map(Path, filter(None, [self.model]))]
+            sources = (source for path in named for source in (path, *path.rglob("*.py")))
+            # A manifest or a case may bring in any Python or TOML file, and only running it would tell which.
+            is_source = self.junit.resolve().suffix in (".py", ".toml")
+            if is_source or any(source.exists() and self.junit.samefile(source) for source in sources):
                 raise InputError(f"--junit {self.junit} would overwrite an input. Name another file.")
 
     @property

@@ -27,7 +27,11 @@ class Weight(Resident):
 
     def __init__(self, format: str | Format, shape: Sequence[int], data: np.ndarray | None = None) -> None:
         """With no data it serves only for planning. Otherwise `data` is flat bytes that nobody will change."""
-        self.format, self.shape = find_format(format), tuple(map(operator.index, shape))
+        self.format = find_format(format)
+        try:
+            self.shape = tuple(map(operator.index, shape))
+        except TypeError:
+            raise InputError(f"a weight's shape is whole numbers, [N, K] or [E, N, K], not {shape!r}") from None
         if len(self.shape) not in (2, 3) or min(self.shape) < 0:
             raise InputError(f"a weight has shape [N, K] or [E, N, K], not {list(self.shape)}")
         if max(self.shape) >= 1 << 30:

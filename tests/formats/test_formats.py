@@ -75,6 +75,8 @@ def test_a_weight_keeps_its_own_copy(format):
         ("too large", lambda: treadle.quantize(np.full((2, 32), 1e9), "q8_0")),
         ("too large", lambda: treadle.quantize(np.full((2, 32), 1e9), "f16")),
         ("36 bytes, not 35", lambda: Weight.from_blocks(bytes(35), "q4_0", (2, 32))),
+        ("shape is whole numbers.* not 32", lambda: Weight.from_blocks(bytes(18), "q4_0", shape=32)),
+        ("shape is whole numbers", lambda: Weight.from_blocks(bytes(18), "q4_0", shape=(1, 32.0))),
         ("uint8", lambda: Weight.from_blocks(normal(9), "q4_0", (2, 32))),
         ("too large", lambda: Weight.from_blocks(b"", "q4_0", (2**32, 2**32))),
     ],

@@ -9,6 +9,7 @@ import pytest
 import tiny
 
 from treadle.errors import InputError
+from treadle.models import load_model
 from treadle.models.checkpoint import open_checkpoint
 
 
@@ -72,6 +73,16 @@ def test_config(model, changes, message, tmp_path):
 )
 def test_gguf_contents(model, metadata, tensors, message, tmp_path):
     refused(tiny.write_gguf(model, tmp_path / "model.gguf", metadata=metadata, tensors=tensors), message)
+
+
+def test_a_format_that_treadle_lacks_is_named_with_its_tensor(tmp_path):
+    wide = tiny.make_model("llama", hidden_size=32, intermediate_size=256, vocab_size=8, num_hidden_layers=1)
+    path = tiny.write_gguf(wide, tmp_path / "model.gguf")
+    # Nothing in Python quantises to iq2_xxs, so the header's type changes from f32.
+    entry = string(b"blk.0.ffn_down.weight") + struct.pack("<IQQ", 2, 256, 32)
+    path.write_bytes(path.read_bytes().replace(entry + struct.pack("<I", 0), entry + struct.pack("<I", 16)))
+    with pytest.raises(InputError, match=r"'blk\.0\.ffn_down\.weight' is iq2_xxs, a format that Treadle lacks"):
+        load_model(path, "cpu")
 
 
 def header(tensors, keys, version=3):

@@ -107,7 +107,7 @@ def test_seeds_and_sampling_settings(saved):
         return list(model.stream(TOKENS[:7], 12, temperature, True, seed=seed, **settings))
 
     assert drawn(1) == drawn(1) != drawn(2)
-    assert drawn(1, 0.0) == drawn(1, top_k=1) == drawn(2, top_p=1e-6) != drawn(1)
+    assert drawn(None, 0.0) == drawn(1, top_k=1) == drawn(2, top_p=1e-6) != drawn(1)
     assert drawn(np.int64(1), top_k=np.int32(0)) == drawn(1)
 
 
@@ -148,7 +148,10 @@ def test_progress_reaches_the_whole(saved):
         ("at least one token", {}, lambda model: model.stream([])),
         ("no tokenizer", {}, lambda model: model.generate("Hello")),
         ("temperature", {}, lambda model: model.stream([1], temperature=-1)),
-        ("top_p", {}, lambda model: model.stream([1], top_p=2)),
+        ("top_p", {}, lambda model: model.stream([1], temperature=1, top_p=2)),
+        ("no effect at temperature 0", {}, lambda model: model.stream([1], top_k=3)),
+        ("no effect at temperature 0", {}, lambda model: model.stream([1], top_p=0.5)),
+        ("no effect at temperature 0", {}, lambda model: model.stream_batch([[1]], seed=0)),
         ("max_tokens", {}, lambda model: model.stream([1], max_tokens=-1)),
     ],
 )

@@ -1,8 +1,10 @@
 """A real model, which is downloaded once, and `treadle run`."""
 
+import huggingface_hub
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from oracle import assert_close
 
 import treadle
@@ -13,12 +15,34 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is the capital of France?"
 
 
-@pytest.fixture(scope="module")
-def folder():
+def fetch_or_skip():
     try:
         return hub.fetch(NAME)
     except treadle.InputError as error:
-        pytest.skip(str(error))
+        # The hub's client raises this when it is offline, cannot connect, or finds the server down.
+        if isinstance(error.__cause__, LocalEntryNotFoundError):
+            pytest.skip(f"the hub cannot be reached: {error}")
+        raise
+
+
+@pytest.fixture(scope="module")
+def folder():
+    return fetch_or_skip()
+
+
+@pytest.mark.parametrize(
+    ("failure", "outcome"),
+    [(LocalEntryNotFoundError("offline"), pytest.skip.Exception), (TypeError("a wrong call"), treadle.InputError)],
+)
+def test_only_an_unreachable_hub_is_a_skip(failure, outcome, monkeypatch, tmp_path):
+    def download(*_, **__):
+        raise failure
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    with pytest.raises((pytest.skip.Exception, treadle.InputError)) as caught:
+        fetch_or_skip()
+    assert caught.type is outcome
 
 
 def run(capsys, *arguments):
@@ -43,7 +67,7 @@ def test_run_answers(folder, capsys):
     ("arguments", "message"),
     [
         (["missing.gguf", "Hi"], "missing.gguf does not exist"),
-        ([NAME, "Hi", "--top-k", "5"], "--temperature"),
+        ([NAME, "Hi", "--top-k", "5"], "Give a temperature"),
         ([NAME, "Hi", "--max-tokens", "-1"], "--max-tokens"),
         ([NAME, "Hi", "--device", "tpu"], "unknown device 'tpu'"),
     ],

@@ -223,3 +223,9 @@ def test_template_errors(sentencepiece, template, message):
 def test_text_that_is_not_unicode_is_refused(sentencepiece):
     with pytest.raises(InputError, match="character 3"):
         sentencepiece[0].encode("caf\udce9")
+
+
+@pytest.mark.parametrize("token", [-1, 2**32, 1.5, "a"])
+def test_what_is_not_a_token_id_is_refused(sentencepiece, token):
+    with pytest.raises(InputError, match=f"token id .* not {token!r}"):
+        sentencepiece[0].decode([1, token])

@@ -188,6 +188,8 @@ REFUSED = [
     ("precision 'high'", lambda: ops.matmul(X, W, precision="high")),
     ("device 'tpu'", lambda: ops.matmul(X, W, device="tpu")),
     ("target 'sm_1'", lambda: ops.matmul(X, W, device="sim:sm_1")),
+    ("target must be a name .* not None", lambda: treadle.route("matmul", m=4, n=64, k=64, target=None)),
+    ("target must be a name .* not 90", lambda: treadle.route("matmul", m=4, n=64, k=64, target=90)),
     ("'biass'", lambda: ops.matmul(X, W, biass=X[0])),
     ("too many", lambda: ops.unary("exp", X, X)),
     ("out is f16", lambda: ops.matmul(X, W, out=X.astype(np.float16))),

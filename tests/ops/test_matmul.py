@@ -111,6 +111,14 @@ def test_experts_take_any_ids(device, route):
         assert_close(found, np.einsum("tuk,tunk->tun", wide(x), wide(experts)[ids]), COARSE)
 
 
+@each_route
+def test_experts_add_a_residual(kind_of_device, route):
+    experts, x, residual = weight("f32", 3, N, 64), normal(5, 64), normal(5, 2, N)
+    ids = np.random.default_rng(2).integers(3, size=(5, 2))
+    found = ops.matmul_id(x, experts, ids, residual=residual, device=kind_of_device, route=route)
+    assert_close(found, np.einsum("tk,tunk->tun", wide(x), wide(experts)[ids]) + residual, F16)
+
+
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_gated_experts_share_a_tokens_row(kind_of_device, tokens):
     gate, up, x = weight("f32", 5, N, K), weight("f32", 5, N, K, seed=2), normal(tokens, K)

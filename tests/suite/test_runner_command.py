@@ -108,3 +108,22 @@ def test_transports_get_a_copy_of_the_files(project, tmp_path_factory):
     copies = set(re.findall("ran (.*)", result.stdout))
     assert len(copies) == 2
     assert any(copy.startswith(str(elsewhere)) for copy in copies)
+
+
+@pytest.mark.parametrize("name", ["my.py", "base.toml", "link.xml"])
+def test_junit_spares_the_files_that_a_manifest_names(project, name):
+    project.write("import treadle\n@treadle.op\ndef twice(x): return x + x", "my.py")
+    (project.folder / "base.toml").write_text('extends = "treadle"')
+    (project.folder / "m.toml").write_text('extends = "base.toml"\n[ops.twice]\nsource = "my.py:twice"')
+    (project.folder / "link.xml").symlink_to("my.py")
+    before = (project.folder / name).read_text()
+    result = project.run("--manifest", "m.toml", "--junit", name)
+    assert result.returncode == 2 and "would overwrite an input" in result.stderr
+    assert (project.folder / name).read_text() == before
+
+
+def test_junit_spares_the_model(project):
+    (project.folder / "m.gguf").write_bytes(b"GGUF")
+    result = project.run("--model", "m.gguf", "--junit", "m.gguf")
+    assert result.returncode == 2 and "would overwrite an input" in result.stderr
+    assert (project.folder / "m.gguf").read_bytes() == b"GGUF"

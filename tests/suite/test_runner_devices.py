@@ -22,7 +22,7 @@ RUNTIME = """
             ctypes.string_at(0)
         if name not in CHIPS:
             raise DeviceError("no AMD GPU") if name == "hip" else InputError(f"unknown device {name}")
-        target = SimpleNamespace(name=CHIPS[name], features=frozenset(["wgmma"] if "cuda" in name else []))
+        target = SimpleNamespace(name=CHIPS[name], features=frozenset(["bf16"] if "cuda" in name else []))
         return SimpleNamespace(name=name, target=target, memory_bytes=(80 if "cuda" in name else 4) << 30)
 
     runtime.device_names, runtime.open_device = device_names, open_device
@@ -31,7 +31,7 @@ RUNTIME = """
 CASES = """
     def test_plain(): pass
     def test_anywhere(device): pass
-    @pytest.mark.needs(feature="wgmma")
+    @pytest.mark.needs(feature="bf16")
     def test_feature(device): assert device.startswith("cuda")
     @pytest.mark.needs(memory=8 << 30)
     def test_memory(device): assert device.startswith("cuda")
@@ -52,7 +52,7 @@ def test_unmet_needs_are_counted_skips_with_reasons(project):
     result = project.run(".", "--device", "cpu", "--device", "cuda", "--jobs", "1")
     assert result.stdout.splitlines()[-1] == "5 passed, 0 failed, 4 skipped"
     assert result.returncode == 0
-    assert "SKIP test_feature@cpu: needs wgmma, which cpu (host) lacks" in result.stdout
+    assert "SKIP test_feature@cpu: needs bf16, which cpu (host) lacks" in result.stdout
     assert "SKIP test_memory@cpu: needs 8 GiB of memory; cpu has 4 GiB" in result.stdout
     assert "SKIP test_kind: needs --device hip or sim" in result.stdout
     assert "of memory; the host has" in result.stdout
@@ -105,7 +105,7 @@ def test_plain_files_keep_their_own_device_fixture_and_open_nothing(project):
     assert not (project.folder / "touched").exists()
 
 
-@pytest.mark.parametrize("need", ["'cuda'", "device='cdua'", "memroy=1", "memory='8 GB'"])
+@pytest.mark.parametrize("need", ["'cuda'", "device='cdua'", "feature='wgma'", "memroy=1", "memory='8 GB'"])
 def test_a_misspelt_need_is_an_error(project, need):
     project.write(f"@pytest.mark.needs({need})\ndef test_typo(): pass")
     result = project.run(".", "--list")

@@ -23,11 +23,10 @@ def run(
     """Stream a model's reply to standard output. Progress goes to standard error."""
     from rich.console import Console
 
-    from treadle.errors import InputError
     from treadle.loading import load_model
+    from treadle.models.batch import refuse_unused_sampling
 
-    if not temperature and (top_k, top_p, seed) != (None, None, None):
-        raise InputError("--top-k, --top-p and --seed have no effect at temperature 0. Add --temperature, such as 0.8.")
+    refuse_unused_sampling(temperature, top_k, top_p, seed)  # The model would too, but only after its download.
     console = Console(stderr=True, markup=False, highlight=False)
     with console.status("Opening the model") as status:
 

@@ -170,6 +170,8 @@ class Compiled:
         """The plan for a call, on any target, with nothing compiled. A `Spec` may stand for any array."""
         if isinstance(target, str):
             target = open_device("cpu").target if target == "host" else find_target(target)
+        if not isinstance(target, Target):
+            raise InputError(f'target must be a name such as "host" or "sm_90", not {target!r}')
         try:
             return self._find_plan(Signature.of_specs(arguments, options), target)
         except InputError as error:

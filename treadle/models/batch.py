@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import DeviceError
+from treadle.errors import DeviceError, InputError
 from treadle.graph import BoundCall
 from treadle.lang import DType
 from treadle.models.steps import Steps
@@ -30,6 +30,11 @@ class Sampling:
             return None
         settings = (self.temperature, np.float32), (self.top_k, np.int32), (self.top_p, np.float32)
         return [None if value is None else Array.of(np.array([value], dtype), device) for value, dtype in settings]
+
+
+def refuse_unused_sampling(temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:
+    if not temperature and any(setting is not None for setting in (top_k, top_p, seed)):
+        raise InputError("top-k, top-p and seed have no effect at temperature 0. Give a temperature, such as 0.8.")
 
 
 def keys_for(length: int) -> int:

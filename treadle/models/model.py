@@ -13,7 +13,7 @@ from treadle.errors import InputError, unknown
 from treadle.graph.nodes import Options
 from treadle.graph.tensor import numbers_as_array
 from treadle.lang import DType, bf16, f16, f32, u8
-from treadle.models.batch import Batch, Sampling, keys_for
+from treadle.models.batch import Batch, Sampling, keys_for, refuse_unused_sampling
 from treadle.models.checkpoint import Checkpoint, open_checkpoint
 from treadle.models.parameters import Parameters
 from treadle.models.steps import Steps
@@ -140,6 +140,7 @@ class Model:
         sampling = Sampling(
             number(temperature, "temperature", 0), top_k and min(count(top_k, "top_k", 0), self.config.vocab), top_p
         )
+        refuse_unused_sampling(sampling.temperature, top_k, top_p, seed)
         seeds = np.random.default_rng(None if seed is None else count(seed, "seed", 0)).integers(
             1 << 62, size=len(sequences)
         )

@@ -71,7 +71,11 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], keep_special: bool = False) -> str:
         """The text of some ids. Those that only pad the model's vocabulary have none."""
-        return self._backend.decode(list(ids), skip_special_tokens=not keep_special)
+        tokens = list(ids)
+        for token in tokens:
+            if not hasattr(token, "__index__") or not 0 <= token < 2**32:
+                raise InputError(f"a token id is a whole number from 0 to {2**32 - 1}, not {token!r}")
+        return self._backend.decode(tokens, skip_special_tokens=not keep_special)
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Yield text as soon as the ids so far complete it."""

@@ -14,10 +14,16 @@ from treadle.targets.arm import NEON, arm
 from treadle.targets.x86 import AVX2, AVX512, x86
 
 CPU_TARGETS = ("host", "x86-avx2", "x86-avx512", "arm-neon", "portable")
+_HOST_EXTRAS = frozenset(["avxvnni"])
 
 
 def target_names() -> list[str]:
     return [*CPU_TARGETS, *nvidia.CHIPS, *amd.CHIPS]
+
+
+def feature_names() -> list[str]:
+    """Those of every target, and those that only some machines' "host" has."""
+    return sorted(_HOST_EXTRAS.union(*(find_target(name).features for name in target_names())))
 
 
 @cache
@@ -41,7 +47,7 @@ def _portable() -> Target:
 def _host() -> Target:
     features, triple = host_features(), llvm.get_process_triple()
     if features >= AVX2:
-        chosen = AVX512 if features >= AVX512 else AVX2 | (features & {"avxvnni"})
+        chosen = AVX512 if features >= AVX512 else AVX2 | (features & _HOST_EXTRAS)
         return x86("host", triple, "x86-64-v4" if chosen == AVX512 else "x86-64-v3", chosen)
     if features >= NEON or triple.startswith("arm64-apple"):
         return arm("host", triple, "generic")
