@@ -37,11 +37,18 @@ def kernel_cases(entry: Entry, simulated: bool = False, full: bool = False) -> d
         list(entry.variants),
     ]
     counts = [len(values) for values in options]
-    rows = covering(counts, [(0, 1)] if simulated and not full else None) + list(_everything(counts) if full else ())
+    rows = _fewest(counts) if simulated and not full else covering(counts) + list(_everything(counts) if full else ())
     cases = [_case(entry, *(values[index] for values, index in zip(options, row))) for row in rows]
     if 0 in entry.tokens:
         cases.append(KernelCase(replace(cases[0].call, sizes={**cases[0].call.sizes, TOKENS: 0})))
     return {str(case): case for case in cases}
+
+
+def _fewest(counts: list[int]) -> list[tuple[int, ...]]:
+    """Each format on each route at the default precision, which uses the matrix units, and each route once exact."""
+    rows = covering([*counts[:3], 1, *counts[4:]], [(0, 1)])
+    by_route = {row[1]: row for row in rows if counts[3] > 1}
+    return rows + [(*row[:3], 1, *row[4:]) for row in by_route.values()]
 
 
 def _everything(counts: list[int]) -> Iterator[tuple[int, ...]]:

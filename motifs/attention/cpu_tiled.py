@@ -81,9 +81,9 @@ class CpuTiledAttention:
                         (shrinks + part).store(self.weigh(weights + part, first, count, *state))
                     for column in loop(0, size, _TOGETHER):
                         added = self.outer(weights, count, lambda i, key: values[key * padded + column + i])
-                        for (i, part), total in added.items():
-                            cell = sums + columns + (column + i) * width + part
-                            cell.store(fma(cell.load(total.lanes), (shrinks + part).load(total.lanes), total))
+                        for (i, lane), total in added.items():
+                            cell = sums + columns + (column + i) * width + lane
+                            cell.store(fma(cell.load(total.lanes), (shrinks + lane).load(total.lanes), total))
 
         lanes = scene.lanes(target().lanes)
         for row in loop(panels * width):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul import cpu_tilings, dense_tilings, gpu_tilings
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.routing import Edge, Offer, Refusal, RouteTable
@@ -39,14 +40,25 @@ def _on(gpu: Offers | None, cpu: Offers | None) -> Offers:
     return offers
 
 
-def _skinny(offers: Offers) -> Offers:
-    """Past 64 rows, tiled schedules decode each weight fewer times, whatever the estimates say."""
-
+def _doubled(offers: Offers, is_unsuited: Callable[[MatmulProblem], bool]) -> Offers:
     def priced(problem: MatmulProblem) -> list[Offer]:
-        penalty = 2 if problem.tokens > 64 * problem.matrices else 1
-        return [Offer(offer.seconds * penalty, offer.setting) for offer in offers(problem)]
+        return [Offer(offer.seconds * (1 + is_unsuited(problem)), offer.setting) for offer in offers(problem)]
 
     return priced
+
+
+def _is_large(problem: MatmulProblem) -> bool:
+    return problem.matrices == 1 and problem.bands * TILE_ROWS * problem.columns >= 1 << 24
+
+
+def _vector(offers: Offers) -> Offers:
+    """A large matrix is read once for several tokens, even where the estimates are level."""
+    return _doubled(offers, lambda problem: problem.tokens > 1 and _is_large(problem))
+
+
+def _skinny(offers: Offers) -> Offers:
+    """One token only streams a large matrix, and past 64 tokens tiled schedules decode each weight fewer times."""
+    return _doubled(offers, lambda p: p.tokens > 64 * p.matrices or (p.tokens == 1 and _is_large(p)))
 
 
 def _fused(offers: Offers) -> Offers:
@@ -62,10 +74,10 @@ MATMUL: RouteTable[MatmulProblem] = RouteTable(
             "fused_vector",
             "input",
             "published",
-            _on(lambda p: gpu_tilings.vector(p, True), _fused(cpu_tilings.vector)),
+            _vector(_on(lambda p: gpu_tilings.vector(p, True), _fused(cpu_tilings.vector))),
             "vector",
         ),
-        Edge("fused_skinny", "input", "published", _on(None, _fused(cpu_tilings.skinny)), "skinny"),
+        Edge("fused_skinny", "input", "published", _on(None, _skinny(_fused(cpu_tilings.skinny))), "skinny"),
         Edge("quantise", "input", "prepared rows", _quantise),
         Edge("widen", "input", "prepared rows", _widen),
         Edge("stage", "input", "stages", _on(_preparing, None)),
@@ -73,7 +85,7 @@ MATMUL: RouteTable[MatmulProblem] = RouteTable(
             "vector",
             "prepared rows",
             "published",
-            _on(lambda p: gpu_tilings.vector(p, False), cpu_tilings.vector),
+            _vector(_on(lambda p: gpu_tilings.vector(p, False), cpu_tilings.vector)),
             "vector",
         ),
         Edge("skinny", "prepared rows", "published", _on(None, _skinny(cpu_tilings.skinny)), "skinny"),

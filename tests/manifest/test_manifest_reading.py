@@ -83,10 +83,11 @@ def test_a_users_op_gets_every_route_and_passes(manifest):
         assert 0 < judge(case.call, treadle.runtime.open_device("cpu"), 0, case.layout).error < 1e-2
 
 
-@pytest.mark.parametrize("target", ["host", "x86-avx512", "arm-neon", "sm_80", "sm_90"])
-def test_default_families(target):
-    routes = [treadle.route("matmul", m=m, n=4096, k=4096, weight="Q4_K", target=target) for m in (1, 4, 8, 256)]
-    assert [route.family for route in routes] == ["vector", "skinny", "skinny", "tiled"]
+@pytest.mark.parametrize("weight", ["Q4_K", "q4_0", "f16"])
+@pytest.mark.parametrize("target", ["host", "x86-avx512", "arm-neon", "sm_80", "sm_90", "sm_120", "gfx942"])
+def test_default_families(target, weight):
+    routes = [treadle.route("matmul", m=m, n=4096, k=4096, weight=weight, target=target) for m in (1, 2, 4, 8, 256)]
+    assert [route.family for route in routes] == ["vector", "skinny", "skinny", "skinny", "tiled"]
 
 
 @pytest.mark.parametrize(

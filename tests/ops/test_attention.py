@@ -7,6 +7,7 @@ from oracle import COARSE, F16, F32, assert_close, bfloat16, from_q8_rows, norma
 
 from treadle import ops
 from treadle.motifs.attention import routes
+from treadle.motifs.attention.gpu_pipelined import PipelinedAttention
 
 D = 32
 each_route = pytest.mark.parametrize("route", ["vector", "tiled"])
@@ -120,9 +121,9 @@ def test_no_keys_give_zeros(kind_of_device):
 def test_the_pipelined_schedule(kind_of_device, monkeypatch, dtype, size, window, tolerance):
     monkeypatch.setattr(routes, "PIPELINED_ROWS", 0)
     q, (k, v) = normal(50, 3, size), normal(2, 1100, 1, size).astype(dtype)
-    k[413:] = v[413:] = np.nan
-    options = {"causal": True, "length": 413, "window": window, "softcap": 9.0, "sinks": normal(3)}
+    k[1030:] = v[1030:] = np.nan
+    options = {"causal": True, "length": 1030, "window": window, "softcap": 9.0, "sinks": normal(3)}
     found = ops.attention(q, k, v, **options, splits=1, device=kind_of_device, route="tiled")
     assert_close(found, oracle.attention(q, k, v, **options), tolerance)
     plan = ops.attention.plan(q, k, v, **options, splits=1, target="sm_90", route="tiled")
-    assert "with producers" in plan.explain()
+    assert [type(schedule) for schedule in plan.schedules] == [PipelinedAttention]

@@ -159,7 +159,7 @@ class ProducedRing(SignalledRing):
     def __init__(self, size: int, slots: int, producers: int) -> None:
         super().__init__(lambda step, offset: None, as_value(0), size, slots, False)
         self.in_flight = slots - 2
-        self.create_signals(producers, self.team // target().wave - producers)
+        self.create_signals(producers * target().wave, self.team // target().wave - producers)
 
     def produce(self, step: Value, pieces: Callable[[Pointer], Iterable[tuple[Pointer, Pointer]]]) -> None:
         """`pieces(buffer)` gives this thread's copies of 16 bytes, as (destination, source)."""
@@ -178,7 +178,8 @@ class ProducedRing(SignalledRing):
         run(target().records["await_copies"](pending))
         with when(issued > pending):
             run("publish_to_copy_engine")
-            self.arrive(self.filled, issued - pending - 1)
+            # Each thread speaks for its own copies, which is also the only order that racecheck can follow.
+            run("arrive", (self.filled + self.slot(issued - pending - 1)).address)
 
     def release(self, step: Value) -> None:
         self.arrive(self.drained, step)

@@ -46,7 +46,7 @@ def decoder(
         mixed = mixed.reshape(*x.shape[:2], -1)
         x = ops.matmul(mixed, layer.attn_output, layer.attn_output_bias, residual=x)
         x = (mixture if config.experts else feed_forward)(config, layer, ops.rms_norm(x, layer.ffn_norm, config.eps), x)
-    return x  # type: ignore[no-any-return]
+    return x
 
 
 def project_and_cache(config: Config, layer: Part, x: Tensor, places: Places, cache: LayerCache) -> Any:
