@@ -75,6 +75,7 @@ class Parameters(Part):
         self.nbytes = sum(weight.nbytes for weight in self.weights)
         if device is not None and self.nbytes > device.memory_bytes:
             raise DeviceError(
-                f"the model's weights take {self.nbytes / 1e9:.1f} GB, and {device} has {device.memory_bytes / 1e9:.1f} GB. "
+                f"the model's weights take {self.nbytes / 1e9:.1f} GB, "
+                f"and {device} has {device.memory_bytes / 1e9:.1f} GB. "
                 "Quantise it further, or use another device."
             )

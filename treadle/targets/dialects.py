@@ -38,7 +38,9 @@ DIALECTS = {
         "ptr",
         "ptr",
         "call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)",
-        attributes='alignstack(64) "stackrealign" "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"',
+        attributes=(
+            'alignstack(64) "stackrealign" "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
+        ),
     ),
     "nvidia": Dialect(
         "ptr addrspace(1)",
