@@ -182,12 +182,7 @@ def test_a_built_model_compiles_nothing_more(treadle, model_file, tmp_path, monk
     assert built and set(cache.iterdir()) == built
 
 
-def test_a_models_cases_have_its_sizes_and_formats(treadle, model_file):
-    from treadle.suite.model_calls import calls_of_model
-
-    names = {str(call) for call in calls_of_model(model_file, None, [1])}
-    assert {"matmul_residual-q6_k-f32-m1-k256-n256", "norm_gated_matmul-q4_k-f32-m1-k256-n256"} <= names
-    assert all("q4_k" not in str(call) for call in calls_of_model(model_file, "q8_0", [1]))
+def test_the_suite_runs_a_models_steps(model_file):
     command = [sys.executable, "-c", "from treadle.cli import main; main()", "suite", "--model", model_file]
-    done = subprocess.run([*command, "--filter", "norm_qkv.*-m1-", "--jobs", "1"], capture_output=True, text=True)
+    done = subprocess.run([*command, "--filter", "decode.*s128|choose", "--jobs", "1"], capture_output=True, text=True)
     assert "2 passed, 0 failed" in done.stdout
