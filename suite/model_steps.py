@@ -40,7 +40,8 @@ def fewest_layers(checkpoint: Checkpoint) -> Checkpoint:
         for prefix in (f"blk.{number}." for number in range(config.layers))
     ]
     kinds = [(window, *(each.format for each in layer.values())) for window, layer in zip(config.windows, layers)]
-    kept = [*map(kinds.index, dict.fromkeys(kinds)), config.layers - 1]
+    # A lone layer is both first and last, and so has kernels that two copies of it would lack.
+    kept = [*map(kinds.index, dict.fromkeys(kinds)), config.layers - 1] if config.layers > 1 else [0]
     return replace(
         checkpoint,
         config=replace(config, layers=len(kept), windows=tuple(config.windows[number] for number in kept)),

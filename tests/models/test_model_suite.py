@@ -44,6 +44,7 @@ def test_one_layer_of_each_kind_is_kept_and_the_last(tmp_path):
     short = fewest_layers(checkpoint)
     kept = [short.tensors[f"blk.{number}.attn_q.weight"].name for number in range(short.config.layers)]
     assert kept == [f"blk.{number}.attn_q.weight" for number in (0, 2, 4)]
+    assert fewest_layers(replace(short, config=replace(short.config, layers=1, windows=(None,)))).config.layers == 1
 
 
 @pytest.mark.parametrize(
