@@ -59,7 +59,11 @@ class Files:
                 raise InputError(f"--out {routes} would overwrite the input {given}; choose another name")
         if routes.exists():
             read_routes(routes)
-        return cls(*outputs)
+        files, header = cls(*outputs), ",".join(Outcome.__struct_fields__).encode()
+        if not (files.table.is_file() and files.table.read_bytes().startswith(header)):
+            for path in filter(Path.exists, (files.table, files.plot)):
+                raise InputError(f"--out {routes} would overwrite {path}, which no sweep wrote; choose another name")
+        return files
 
     def resumed(self) -> dict[str, Outcome]:
         """A line that an interruption cut short is tried again."""
