@@ -8,6 +8,7 @@ from treadle.errors import DeviceError, InputError, TraceError, TreadleError
 if TYPE_CHECKING:
     from treadle.graph import Spec, row_max, row_sum
     from treadle.lang import motif
+    from treadle.motifs.custom_core import row_kernel
     from treadle.motifs.formats import Weight, quantize
     from treadle.motifs.rows import op
     from treadle.motifs.rows import op as compile
@@ -18,6 +19,7 @@ _HOMES = {
     "treadle.lang": ["motif"],
     "treadle.manifest": ["load_library", "route"],
     "treadle.loading": ["load_model"],
+    "treadle.motifs.custom_core": ["row_kernel"],
     "treadle.motifs.formats": ["Weight", "quantize"],
     "treadle.motifs.rows": ["compile", "op"],
     "treadle.runtime": ["Array", "synchronize"],
