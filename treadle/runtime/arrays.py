@@ -20,6 +20,7 @@ from treadle.lang import DType
 from treadle.lang.types import BY_NUMPY_NAME, DTYPES, from_numpy
 from treadle.runtime import dlpack
 from treadle.runtime.device import Buffer, Device
+from treadle.runtime.gpu import CAPTURE_WATCHERS
 from treadle.runtime.registry import GPU_KINDS, open_device
 
 
@@ -168,12 +169,19 @@ class _NumPy(_Native):
         return array, _word_at(id(array) + _DATA).value
 
 
+def _torch_is_capturing() -> bool:
+    cuda = sys.modules["torch"].cuda
+    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
+
+
 class _Torch(_Native):
     makes_views = True
 
     def __init__(self) -> None:
         self.torch = torch = sys.modules["torch"]
         self.types = {dtype: getattr(torch, dtype.numpy_name) for dtype in DTYPES.values()}
+        if _torch_is_capturing not in CAPTURE_WATCHERS:
+            CAPTURE_WATCHERS.append(_torch_is_capturing)
 
     def look(self, array: Any, kept: list[Any]) -> tuple[int, Any]:
         try:

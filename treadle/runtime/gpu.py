@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import weakref
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,12 +26,22 @@ _GRAPHS_KEPT = 8
 #: Starts one launch on a stream.
 Launcher = Callable[[int], None]
 
+#: Each says whether another library is capturing a graph on this thread's current stream. Allocating, freeing or
+#: waiting would then spoil the capture.
+CAPTURE_WATCHERS: list[Callable[[], bool]] = []
+
+
+def _in_capture() -> bool:
+    return any(watcher() for watcher in CAPTURE_WATCHERS)
+
 
 class Gpu(Device):
     def __init__(self) -> None:
         super().__init__()
         self._process = os.getpid()
         self._mailboxes: dict[int, list[tuple[np.ndarray, Any]]] = {}
+        self._dropped: deque[tuple[Callable[[Any], None], Any]] = deque()
+        self._captured_scratch: set[Buffer] = set()
 
     @abstractmethod
     def make_current(self) -> None: ...
@@ -74,18 +87,22 @@ class Gpu(Device):
     def destroy_event(self, event: Any) -> None: ...
 
     def seconds(self, work: Callable[[], object], stream: int = 0) -> float:
-        """The device's time, between two events, for what `work` puts on the stream."""
+        return self.seconds_of_each([work], stream)[0]
+
+    def seconds_of_each(self, works: Sequence[Callable[[], object]], stream: int = 0) -> list[float]:
+        """The device's time, between events, for what each work puts on the stream. The host waits only at the end."""
         self.enter()
-        start, end = (self.create_event(timed=True) for _ in range(2))
+        events = [self.create_event(timed=True) for _ in range(len(works) + 1)]
         try:
-            self.record_event(start, stream)
-            work()
-            self.record_event(end, stream)
-            self.await_event(end)
-            return self.milliseconds(start, end) / 1e3
+            for event, work in zip(events, works):
+                self.record_event(event, stream)
+                work()
+            self.record_event(events[-1], stream)
+            self.await_event(events[-1])
+            return [self.milliseconds(start, end) / 1e3 for start, end in pairwise(events)]
         finally:
-            self.destroy_event(start)
-            self.destroy_event(end)
+            for event in events:
+                self.destroy_event(event)
 
     def read_later(self, address: int, destination: np.ndarray) -> Callable[[], None]:
         self.enter()
@@ -121,24 +138,47 @@ class Gpu(Device):
 
     def when_dropped(self, owner: object, undo: Callable[[Any], None], handle: Any) -> None:
         def finish() -> None:
-            if os.getpid() == self._process:
+            self._dropped.append((undo, handle))
+            if os.getpid() == self._process and not _in_capture():
                 self.make_current()
-                undo(handle)
+                self._free_dropped()
 
         weakref.finalize(owner, finish).atexit = False
+
+    def _free_dropped(self) -> None:
+        with contextlib.suppress(IndexError):  # Another thread may take the last one.
+            while self._dropped:
+                undo, handle = self._dropped.popleft()
+                undo(handle)
+
+    def _enter_outside_capture(self) -> None:
+        self.enter()
+        if _in_capture():
+            raise DeviceError(
+                f"{self.name} cannot allocate or wait while a graph is captured. Make the same call once before "
+                "the capture, and keep all its arrays on the GPU."
+            )
+        self._free_dropped()
+
+    def scratch(self, size: int, stream: int = 0) -> Buffer:
+        """A graph holds only an address, so what it was captured with must outlast a larger buffer's arrival."""
+        buffer = super().scratch(size, stream)
+        if stream and self.is_capturing(stream):
+            self._captured_scratch.add(buffer)
+        return buffer
 
     def allocate(self, size: int) -> Buffer:
         if size > self.memory_bytes:
             raise DeviceError(
                 f"{self.name} is out of memory: {size:,} bytes were needed, and it has {self.memory_bytes:,}"
             )
-        self.enter()
+        self._enter_outside_capture()
         buffer = Buffer(self.reserve(max(size, 1)), size, None)
         self.when_dropped(buffer, self.release, buffer.address)
         return buffer
 
     def synchronize(self) -> None:
-        self.enter()
+        self._enter_outside_capture()
         self.wait()
         self.raise_fault()
 
