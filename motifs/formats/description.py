@@ -6,6 +6,7 @@ every matmul route, `dequantize` and `quantize` are all derived from that one de
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,8 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import unknown
+from treadle.errors import InputError, unknown
 from treadle.lang import DType, bf16, f16, f32
+from treadle.motifs.formats.soundness import faults_of
 
 
 def bits(byte: int, first: int = 0, count: int = 8) -> list[int]:
@@ -58,8 +60,13 @@ class Format:
     short_last_block: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if self.listed:
-            FORMATS[self.name] = self
+        if not self.listed:
+            return
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", self.name) or self.name == "array":
+            raise InputError(f"a format's name is lower-case letters, digits and _, as in q4_0, and not {self.name!r}")
+        if self.name in FORMATS and _is_built_in(FORMATS[self.name]):
+            raise InputError(f"{self.name} is a built-in format. Choose another name.")
+        FORMATS[self.name] = self
 
     def row_bytes(self, columns: int) -> int:
         return -(-columns // self.block) * self.size
@@ -86,6 +93,11 @@ class Quantised(Format):
     #: Chooses the fields for blocks of floats, shaped [blocks, block]. Without it, the format can only be read.
     fit: Callable[[np.ndarray], Mapping[str, np.ndarray]] | None = field(default=None, kw_only=True)
 
+    def __post_init__(self) -> None:
+        for fault in faults_of(self) if self.listed else ():
+            raise InputError(f"the format {self.name}: {fault}")
+        super().__post_init__()
+
     @cached_property
     def group(self) -> int:
         """How many weights share a scale and an offset."""
@@ -106,6 +118,11 @@ class Quantised(Format):
         """The scale, and the offset or None."""
         named = SimpleNamespace(**fields)
         return self.scale(named), self.offset and self.offset(named)
+
+
+def _is_built_in(format: Format) -> bool:
+    """A user's own may be defined again, as it is when a notebook's cell runs twice."""
+    return not isinstance(format, Quantised) or getattr(format.scale, "__module__", "").startswith(f"{__package__}.")
 
 
 FORMATS: dict[str, Format] = {}
