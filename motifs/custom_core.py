@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, wraps
@@ -33,7 +34,12 @@ class EachRow:
     result_width: int
     lanes: int
     threads: int
-    name, residency = "row_kernel", 1
+    residency = 1
+
+    @property
+    def name(self) -> str:
+        """PTX takes only ASCII names, and the suffix keeps this one apart from reserved words."""
+        return re.sub(r"\W", "_", f"{self.kernel.name}_rows", flags=re.ASCII)
 
     def body(self) -> None:
         await_predecessor()

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
 
 import gguf
 import numpy as np
 
+from treadle.errors import InputError
 from treadle.graph import Node, example
 from treadle.lang import bf16, f16, f32, u8
 from treadle.motifs.attention.core import Attention
@@ -14,7 +16,10 @@ from treadle.motifs.formats import Dense, Weight
 from treadle.motifs.matmul.core import Matmul
 from treadle.motifs.matmul.grouped import Grouped
 from treadle.motifs.rows.gather import GetRows
-from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, gather_q8
+from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, gather_q8, widened
+
+#: A variance that is measured by this many trials is below half the true one about once in a hundred.
+_TRIALS, _TRIAL_MARGIN = 32, 2
 
 
 @lru_cache(maxsize=4)
@@ -101,6 +106,30 @@ def _softmax(logits: np.ndarray, sink: float) -> np.ndarray:
     top = logits.max(-1, keepdims=True, initial=max(sink, -1e300))
     weights = np.exp(logits - top)
     return weights / np.maximum(weights.sum(-1, keepdims=True) + np.exp(sink - top), 1)
+
+
+def by_trials(function: Callable[[list[np.ndarray]], Any], node: Node, inputs: list[Estimate]) -> Estimate:
+    """For a core that is known only by its reference. Errors get random signs, since equal ones cancel in a softmax.
+
+    Its own arithmetic may be a sum in order over the row, whose terms are as large as the row's results.
+    """
+    value = widened(np.asarray(function([estimate.value for estimate in inputs])))
+    if value.shape != (shape := tuple(map(example, node.output.shape))):
+        raise InputError(f"the reference of {node.operation.name} gives shape {list(value.shape)}, not {list(shape)}")
+    promise, random = max(estimate.promise for estimate in inputs), np.random.default_rng(0)
+    if value.dtype != float or not value.size:
+        return Estimate(value, np.zeros(shape), promise)
+
+    def shaken(estimate: Estimate) -> np.ndarray:
+        if estimate.value.dtype != float:
+            return estimate.value
+        error = np.nan_to_num(np.hypot(estimate.noise, 2 * F32_ROUNDING * estimate.value), posinf=0)
+        return estimate.value + error * random.choice([-1, 1], error.shape)
+
+    spread = sum(np.nan_to_num(function(list(map(shaken, inputs))) - value) ** 2 for _ in range(_TRIALS)) / _TRIALS
+    squares = np.nan_to_num(value, posinf=0, neginf=0) ** 2
+    adding = (inputs[0].value.shape[-1] / 9 + 4) * F32_ROUNDING**2 * (squares + squares.mean(-1, keepdims=True))
+    return Estimate(value, np.sqrt(_TRIAL_MARGIN * spread + adding), promise)
 
 
 CORES: dict[type, Callable[..., Estimate]] = {

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from treadle.errors import InputError
-from treadle.graph import Compiled, Node, Resident, Tensor, example
+from treadle.graph import Compiled, Core, Node, Resident, Tensor, example
 from treadle.graph.nodes import Source
 from treadle.lang import DType
 from treadle.motifs.formats import Weight
 from treadle.runtime.arrays import host_view
-from treadle.suite.reference.cores import CORES, decoded
+from treadle.suite.reference.cores import CORES, by_trials, decoded
 from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, q8_as_floats, widened
 from treadle.suite.reference.hooks import HOOKS, through
 from treadle.targets import find_target
@@ -111,4 +111,5 @@ def _meaning(node: Node, inputs: list[Estimate], extras: dict[str, Any]) -> Esti
         return HOOKS[type(operation)](operation, node, *inputs)
     if (reference := getattr(operation, "reference", None)) is None:
         raise InputError(f"{operation.name} cannot be judged: give its class a method reference(self, *arrays)")
-    return through(lambda values: reference(*values), node, inputs).rounded(node.output.dtype)
+    propagate = by_trials if isinstance(operation, Core) else through
+    return propagate(lambda values: reference(*values), node, inputs).rounded(node.output.dtype)
