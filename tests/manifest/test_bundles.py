@@ -1,9 +1,9 @@
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -12,6 +12,7 @@ from treadle import InputError, ops
 from treadle.cli import main
 from treadle.manifest import Call, read_manifest
 from treadle.manifest.building import plan_all
+from treadle.manifest.index import read_index
 from treadle.targets import find_target
 
 USE_WITHOUT_COMPILER = """
@@ -108,9 +109,9 @@ def test_another_version_and_damaged_code_are_refused(bundle):
 
 @pytest.mark.parametrize("expression", ["s0.real", "s0 ** 2", "abs(s0)", "'text'", "s0 +", "s99"])
 def test_only_sizes_are_evaluated(bundle, expression):
-    index = json.loads((bundle / "index.json").read_text())
-    index["targets"]["host"]["plans"][0]["guards"].append(expression)
-    (bundle / "index.json").write_text(json.dumps(index))
+    index = read_index(bundle)
+    index.targets["host"].plans[0].guards.append(expression)
+    (bundle / "index.json").write_bytes(msgspec.json.encode(index.sealed()))
     weight, x = treadle.quantize(np.ones((48, 64)), "q4_0"), np.ones((1, 64), "f")
     with pytest.raises(InputError, match="is not a size"):
         treadle.load_library(bundle).capped_logits(x, x[0], weight)

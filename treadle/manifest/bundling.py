@@ -11,7 +11,17 @@ import msgspec
 
 from treadle.errors import InputError, TreadleError
 from treadle.manifest.building import Built
-from treadle.manifest.index import INDEX, Heading, Index, StoredKernel, StoredOp, StoredTarget, digest, read_as
+from treadle.manifest.index import (
+    INDEX,
+    MOST_MEBIBYTES,
+    Heading,
+    Index,
+    StoredKernel,
+    StoredOp,
+    StoredTarget,
+    digest,
+    read_as,
+)
 from treadle.manifest.listing import is_ptx, listing_of
 from treadle.manifest.schema import TOKENS
 from treadle.manifest.stored_plans import store_plan
@@ -74,12 +84,14 @@ class Bundling:
         files = {name: compiled[module.key] for name, module in self.missing.items()}
         for kernel in self.index.kernels:
             kernel.sha256 = digest(files[kernel.code]) if kernel.code in files else kernel.sha256
+        if len(index := msgspec.json.encode(self.index.sealed())) > MOST_MEBIBYTES << 20:
+            raise InputError(f"{INDEX} would be over its limit of {MOST_MEBIBYTES} MiB. Build fewer ops or targets.")
         try:
-            self._publish(files)
+            self._publish(files, index)
         except OSError as error:
             raise TreadleError(f"cannot write to {self.folder}: {error.strerror}") from None
 
-    def _publish(self, files: dict[str, bytes]) -> None:
+    def _publish(self, files: dict[str, bytes], index: bytes) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         added = [name for name in (*files, INDEX) if not (self.folder / name).exists()]
         try:
@@ -87,7 +99,7 @@ class Bundling:
                 self._replace(INDEX, msgspec.json.encode(Index.empty()))
             for name, content in files.items():
                 self._replace(name, content)
-            self._replace(INDEX, msgspec.json.encode(self.index))
+            self._replace(INDEX, index)
         except OSError:
             for name in added:
                 (self.folder / name).unlink(missing_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,9 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from treadle.errors import InputError
+from treadle.manifest.files import read_limited
 from treadle.manifest.schema import Option
 
-INDEX, BUNDLE_VERSION = "index.json", 1
+INDEX, BUNDLE_VERSION, MOST_MEBIBYTES = "index.json", 1, 256
 FileName = Annotated[str, Meta(pattern=r"^\w[\w-]*\.(o|ptx|s)\Z")]
 Place = tuple[str, int]
 
@@ -40,6 +42,8 @@ class StoredPacking(Struct):
     packed: dict[str, Any]
     weights: tuple[int, ...]
     kernels: list[str]
+    #: Tells the format that the kernels read from any other of its name.
+    fingerprint: str
 
 
 class StoredPlan(Struct):
@@ -81,10 +85,17 @@ class Index(Struct):
     treadle: str
     ops: dict[str, StoredOp] = {}
     targets: dict[str, StoredTarget] = {}
+    #: One wrong number in a plan would send a kernel outside its arrays.
+    sha256: str = ""
 
     @classmethod
     def empty(cls) -> Index:
         return cls(BUNDLE_VERSION, version("treadle"))
+
+    def sealed(self) -> Index:
+        """With the checksum of its content, however that is spaced or ordered."""
+        content = msgspec.json.encode(msgspec.structs.replace(self, sha256=""), order="deterministic")
+        return msgspec.structs.replace(self, sha256=digest(content))
 
     @property
     def kernels(self) -> list[StoredKernel]:
@@ -103,10 +114,11 @@ def digest(code: bytes) -> str:
 
 
 def read_as(folder: Path, kind: type[Any]) -> Any:
+    if not os.path.lexists(folder / INDEX):
+        raise InputError(f"{folder} has no {INDEX}, so it is not a bundle. `treadle build --out` makes one.")
     try:
-        return msgspec.json.decode((folder / INDEX).read_bytes(), type=kind)
-    except OSError as error:
-        raise InputError(f"cannot read {folder / INDEX}: {error.strerror}. `treadle build --out` makes one.") from None
+        text = read_limited(folder / INDEX, "bundle index", MOST_MEBIBYTES).decode("utf-8-sig")
+        return msgspec.json.decode(text, type=kind)
     except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
         raise InputError(f"{folder / INDEX} is not the index of a bundle: {error}") from None
 
@@ -120,4 +132,6 @@ def read_index(folder: Path) -> Index:
             f"{here.treadle} reads its own, of version {here.version}. Build it again."
         )
     index: Index = read_as(folder, Index)
+    if index.sha256 != index.sealed().sha256:
+        raise InputError(f"{folder / INDEX} is damaged, or its build did not finish. Build the bundle again.")
     return index

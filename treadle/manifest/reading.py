@@ -10,10 +10,12 @@ import tomli
 
 from treadle.errors import InputError, unknown
 from treadle.manifest.entry import Entry
+from treadle.manifest.files import read_limited
 from treadle.manifest.schema import VERSION, ManifestTable, OpTable, convert
 from treadle.manifest.sources import file_of, load_module
 
 SHIPPED = Path(__file__).parent.parent / "manifest.toml"
+_MOST_MEBIBYTES = 1
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Manifest:
 
     def entry(self, name: str) -> Entry:
         if name not in self.entries:
-            raise unknown("op", name, self.entries)
+            raise InputError(f"{unknown('op', name, self.entries)}{self._hint}")
         return self.entries[name]
 
     def matching(self, pattern: str | None) -> list[Entry]:
@@ -34,8 +36,12 @@ class Manifest:
         except re.error as error:
             raise InputError(f"--filter '{pattern}' is not a regular expression: {error}") from None
         if not entries:
-            raise InputError(f"--filter '{pattern}' matches none of the ops: {', '.join(self.entries)}")
+            raise InputError(f"--filter '{pattern}' matches none of the ops: {', '.join(self.entries)}{self._hint}")
         return entries
+
+    @property
+    def _hint(self) -> str:
+        return "\nThose are the shipped ops. For your own, name your manifest." * (self.files == [SHIPPED.resolve()])
 
 
 def read_manifest(path: str | Path | None = None) -> Manifest:
@@ -47,9 +53,9 @@ def read_manifest(path: str | Path | None = None) -> Manifest:
 
 
 def _read(path: Path, extending: tuple[Path, ...]) -> Manifest:
+    table = _parse(path)
     if path.resolve() in extending:
         raise InputError(f"{path} extends itself")
-    table = _parse(path)
     manifest = Manifest()
     if table.extends:
         base = SHIPPED if table.extends == "treadle" else path.parent / table.extends
@@ -84,9 +90,7 @@ def _inheritance(manifest: Manifest, like: object) -> dict[str, object]:
 
 def _parse(path: Path) -> ManifestTable:
     try:
-        written = tomli.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read the manifest {path}: {error.strerror}") from None
+        written = tomli.loads(read_limited(path, "manifest", _MOST_MEBIBYTES).decode("utf-8-sig"))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
     except (tomli.TOMLDecodeError, RecursionError) as error:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +17,7 @@ from treadle.graph import Plan
 from treadle.graph.plan import Check, Output, Place, PlannedLaunch
 from treadle.graph.signature import Signature
 from treadle.manifest.calls import Call
-from treadle.manifest.index import StoredLaunch, StoredPacking, StoredPlan
+from treadle.manifest.index import StoredLaunch, StoredPacking, StoredPlan, digest
 from treadle.manifest.sources import weight_formats
 from treadle.runtime import Schedule
 from treadle.runtime.arrays import dtype_of
@@ -75,8 +77,8 @@ def store_plan(plan: Plan, call: Call, key_of: Callable[[Schedule], str]) -> Sto
         bins=plan.bins,
         constants=[(dtype_of(table.dtype).name, list(table.shape), table.tobytes()) for table in plan.constants],
         packings=[
-            StoredPacking(_as_data(packing.packed), weights, list(map(key_of, packing.schedules)))
-            for packing, weights in plan.prepared
+            StoredPacking(_as_data(x.packed), weights, list(map(key_of, x.schedules)), _fingerprint(x.packed.format))
+            for x, weights in plan.prepared
         ],
         written=sorted(plan.written),
         checks=list(plan.checks),
@@ -103,9 +105,19 @@ def restore_plan(stored: StoredPlan) -> tuple[Plan, dict[Schedule, str]]:
         plan.launches.append(PlannedLaunch(Prebuilt(launch.kernel), launch.blocks, arguments, launch.label))
     for entry in stored.packings:
         packing = weight_formats().weight.Packing(_from_data(entry.packed))
+        if _fingerprint(format := packing.packed.format) != entry.fingerprint:
+            raise InputError(f"the format {format} has changed since the bundle was built. Build it again.")
         plan.prepared.append((packing, entry.weights))
         keys.update(zip(packing.schedules, entry.kernels))
     return plan, keys
+
+
+@cache
+def _fingerprint(format: Any) -> str:
+    """A description holds functions, so a format is known by the values that it gives some arbitrary blocks."""
+    blocks = hashlib.shake_128().digest(64 * format.size)
+    values = weight_formats().Weight.from_blocks(blocks, format, (64, format.block)).dequantize()
+    return digest(np.nan_to_num(values).tobytes())
 
 
 def _as_data(value: Any) -> Any:

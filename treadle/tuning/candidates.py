@@ -19,6 +19,9 @@ from treadle.targets.store import key_of
 from treadle.tuning.question import Question
 from treadle.tuning.sweep import Sweep, crossed
 
+#: Each is planned before anything is printed.
+_MOST_PROBLEMS = 4096
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -98,7 +101,7 @@ def expand(
 ) -> Expansion:
     """`limit` is the most candidates for each problem."""
     expansion, seen = Expansion(), set[str]()
-    for values in crossed(sweep.problems):
+    for values in crossed(sweep.problems, _MOST_PROBLEMS, "problems"):
         question = Question(op, manifest, values)
         call = question.call()
         route = route_of(call, target)

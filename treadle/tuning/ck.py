@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 
 from treadle.errors import InputError, unknown
@@ -27,6 +28,7 @@ _INSTEAD = {
     "epilogue": "sums always pass through shared memory",
     **dict.fromkeys(("pad_m", "pad_n", "pad_k"), "every kernel takes any size"),
 }
+_KNOWN = [*_SECTIONS, *_GEOMETRY, *_PROBLEM, *_INSTEAD, "persistent"]
 _CDNA_WAVES = ((1, 4, 1), (2, 2, 1), (4, 1, 1))
 _CDNA_WAVE_TILES = ((32, 32, 8), (16, 16, 16), (32, 32, 16), (16, 16, 32), (4, 64, 16), (64, 4, 16))
 
@@ -58,13 +60,16 @@ class CkSweep(Sweep):
 
     def report(self, name: str) -> None:
         note = f"{name} has no counterpart here: {_INSTEAD.get(name, 'it is not used')}"
+        if name not in _INSTEAD and (nearest := get_close_matches(name, _KNOWN, n=1, cutoff=0.8)):
+            note += f". Did you mean {nearest[0]!r}?"
         if name not in (*_PROBLEM, "tile_m", "tile_n", "warp_n", "warp_k", "persistent") and note not in self.notes:
             self.notes.append(note)
 
     def combinations(self, target: Target, dtype: str) -> Iterator[tuple[Mapping[str, Word] | str, int]]:
         for name in _GEOMETRY:
             if not all(type(size) is int and size > 0 for size in self.settings.get(name, [0])):
-                raise InputError(f"tile_config needs {name}, as whole numbers above 0")
+                hints = [f"\n{note}" for note in self.notes if note.endswith((f"{name!r}?", "'tile_config'?"))]
+                raise InputError(f"tile_config needs {name}, as whole numbers above 0{''.join(hints[:1])}")
         if not all(type(flag) is bool for flag in self.settings.get("persistent", [])):
             raise InputError("persistent takes true and false")
         used = {

@@ -14,9 +14,12 @@ import tomli
 
 from treadle.errors import InputError, unknown
 from treadle.lang import Target
+from treadle.manifest.files import read_limited
 from treadle.routing.tuned import Word
 
-VERSION, _MOST_COMBINATIONS = 1, 2_000_000
+VERSION = 1
+_MOST_MEBIBYTES, _MOST_KEYS, _MOST_VALUES, _MOST_COMBINATIONS = 1, 64, 10_000, 2_000_000
+_RANGE_KEYS = ("values", "min", "max", "step")
 Axes = dict[str, list[Word]]
 
 
@@ -42,11 +45,11 @@ class Sweep:
         return iter(())
 
 
-def crossed(axes: Axes) -> Iterator[dict[str, Any]]:
+def crossed(axes: Axes, limit: int = _MOST_COMBINATIONS, of: str = "combinations") -> Iterator[dict[str, Any]]:
     if empty := [name for name, values in axes.items() if not values]:
         raise InputError(f"the sweep expands to nothing: {empty[0]} has no values")
-    if (count := math.prod(map(len, axes.values()))) > _MOST_COMBINATIONS:
-        raise InputError(f"the sweep has {count:,} combinations, and the limit is {_MOST_COMBINATIONS:,}; narrow it")
+    if (count := math.prod(map(len, axes.values()))) > limit:
+        raise InputError(f"the sweep has {count:,} {of}, and the limit is {limit:,}; narrow it")
     return (dict(zip(axes, values)) for values in product(*axes.values()))
 
 
@@ -56,11 +59,14 @@ def values_of(name: str, written: Any) -> list[Word]:
         written = written["values"]
     elif isinstance(written, dict):
         low, high, step = bounds = written.get("min"), written.get("max"), written.get("step", 1)
-        if written.keys() - {"min", "max", "step"} or not all(type(bound) is int for bound in bounds) or step < 1:
+        for key in written:
+            if key not in _RANGE_KEYS:
+                raise unknown(f"key of {name}:", key, _RANGE_KEYS)
+        if "values" in written or not all(type(bound) is int for bound in bounds) or step < 1:
             raise InputError(f"{name} needs `values`, or whole numbers `min`, `max` and a positive `step`")
         assert low is not None and high is not None
-        if (high - low) // step > _MOST_COMBINATIONS:
-            raise InputError(f"{name} has more than {_MOST_COMBINATIONS:,} values; narrow it")
+        if (high - low) // step >= _MOST_VALUES:
+            raise InputError(f"{name} has more than {_MOST_VALUES:,} values; narrow it")
         written = list(range(low, high + 1, step))
     listed = written if isinstance(written, list) else [written]
     if not all(isinstance(value, Word) for value in listed):
@@ -71,6 +77,8 @@ def values_of(name: str, written: Any) -> list[Word]:
 def section(written: Mapping[str, Any], name: str) -> Axes:
     if not isinstance(table := written.get(name, {}), dict):
         raise InputError(f"{name} must be a table")
+    if len(table) > _MOST_KEYS:
+        raise InputError(f"{name} has {len(table)} keys, and the limit is {_MOST_KEYS}")
     return {key: values_of(f"{name}.{key}", value) for key, value in table.items() if not key.startswith("_")}
 
 
@@ -83,11 +91,10 @@ def parse_override(text: str) -> tuple[str, list[Word]]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    content = read_limited(path, "sweep", _MOST_MEBIBYTES)
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-8-sig")
         written = json.loads(text) if path.suffix.lower() == ".json" else tomli.loads(text)
-    except OSError as error:
-        raise InputError(f"cannot read the sweep {path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is neither TOML nor CK Tile's JSON (*.json), in UTF-8: {error}") from None
     if not isinstance(written, dict):

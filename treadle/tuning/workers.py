@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from typing import IO
 
 from treadle.errors import DeviceError, InputError
 from treadle.suite.process import call_forked
@@ -24,9 +25,17 @@ Runner = Callable[[Sequence[Trial]], Iterator[Outcome]]
 _SERVE = "from treadle.tuning.workers import serve; serve()"
 
 
+def _lock_file() -> IO[bytes]:
+    """If the cache cannot be written, this file serves: every worker can open it, and a lock changes no file."""
+    try:
+        store.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        return open(store.folder() / "timing.lock", "wb")
+    except OSError:
+        return open(__file__, "rb")
+
+
 def _isolated(trial: Trial) -> Outcome:
-    store.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(store.folder() / "timing.lock", "w") as lock:
+    with _lock_file() as lock:
         # A timing has the machine to itself, whichever worker or sweep it belongs to.
         fcntl.flock(lock, fcntl.LOCK_EX if trial.measures else fcntl.LOCK_SH)
         ending = call_forked(partial(attempt, trial), trial.timeout)
