@@ -1,13 +1,14 @@
-"""Reading a file that is parsed whole, up to a stated size."""
+"""Reading a text file that is parsed whole, up to a stated size."""
 
 from __future__ import annotations
 
+import io
 from pathlib import Path
 
 from treadle.errors import InputError
 
 
-def read_limited(path: Path, kind: str, mebibytes: int) -> bytes:
+def read_limited(path: Path, kind: str, mebibytes: int) -> str:
     """A pipe or a device has no size to ask for, so the limit is on what is read."""
     try:
         with path.open("rb") as file:
@@ -16,4 +17,7 @@ def read_limited(path: Path, kind: str, mebibytes: int) -> bytes:
         raise InputError(f"cannot read the {kind} {path}: {getattr(error, 'strerror', error)}") from None
     if len(content) > mebibytes << 20:
         raise InputError(f"{path} is larger than {mebibytes} MiB, the limit for a {kind}. Is it the right file?")
-    return content
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as a {kind} must be. Save it as UTF-8.") from None

@@ -116,10 +116,10 @@ def digest(code: bytes) -> str:
 def read_as(folder: Path, kind: type[Any]) -> Any:
     if not os.path.lexists(folder / INDEX):
         raise InputError(f"{folder} has no {INDEX}, so it is not a bundle. `treadle build --out` makes one.")
+    text = read_limited(folder / INDEX, "bundle index", MOST_MEBIBYTES)
     try:
-        text = read_limited(folder / INDEX, "bundle index", MOST_MEBIBYTES).decode("utf-8-sig")
         return msgspec.json.decode(text, type=kind)
-    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.MsgspecError, RecursionError) as error:
         raise InputError(f"{folder / INDEX} is not the index of a bundle: {error}") from None
 
 

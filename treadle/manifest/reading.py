@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,6 +60,8 @@ def _read(path: Path, extending: tuple[Path, ...]) -> Manifest:
     manifest = Manifest()
     if table.extends:
         base = SHIPPED if table.extends == "treadle" else path.parent / table.extends
+        if not os.path.exists(base):
+            raise InputError(f'{path} extends {base}, which does not exist. The shipped manifest is "treadle".')
         manifest = _read(base, (*extending, path.resolve()))
     for source in table.imports:
         load_module(source, path.parent)
@@ -89,11 +92,10 @@ def _inheritance(manifest: Manifest, like: object) -> dict[str, object]:
 
 
 def _parse(path: Path) -> ManifestTable:
+    text = read_limited(path, "manifest", _MOST_MEBIBYTES)
     try:
-        written = tomli.loads(read_limited(path, "manifest", _MOST_MEBIBYTES).decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
-    except (tomli.TOMLDecodeError, RecursionError) as error:
+        written = tomli.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     if written.get("version", VERSION) != VERSION:
         raise InputError(f"{path} has version {written['version']!r}, and this Treadle reads version {VERSION}")

@@ -69,7 +69,7 @@ def values_of(name: str, written: Any) -> list[Word]:
             raise InputError(f"{name} has more than {_MOST_VALUES:,} values; narrow it")
         written = list(range(low, high + 1, step))
     listed = written if isinstance(written, list) else [written]
-    if not all(isinstance(value, Word) for value in listed):
+    if not all(isinstance(value, Word) and value != "" for value in listed):
         raise InputError(f"{name} takes numbers, names and booleans, not {written!r}")
     return list(dict.fromkeys(listed))
 
@@ -91,12 +91,11 @@ def parse_override(text: str) -> tuple[str, list[Word]]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    content = read_limited(path, "sweep", _MOST_MEBIBYTES)
+    text = read_limited(path, "sweep", _MOST_MEBIBYTES)
     try:
-        text = content.decode("utf-8-sig")
         written = json.loads(text) if path.suffix.lower() == ".json" else tomli.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is neither TOML nor CK Tile's JSON (*.json), in UTF-8: {error}") from None
+        raise InputError(f"{path} is neither TOML nor CK Tile's JSON (*.json): {error}") from None
     if not isinstance(written, dict):
         raise InputError(f"{path} must hold an object with a tile_config")
     return written
@@ -106,5 +105,5 @@ def own_sweep(written: Mapping[str, Any], keys: Sequence[str] = ("version", "pro
     for key in written.keys() - keys:
         raise unknown("key of a sweep:", key, keys)
     if written.get("version") != VERSION:
-        raise InputError(f"a sweep needs version = {VERSION}, not {written.get('version', 'none')}")
+        raise InputError(f"a sweep needs version = {VERSION}, not {written.get('version')!r}")
     return Sweep(section(written, "problem"), section(written, "settings"))
