@@ -3,7 +3,9 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, InvalidGraph
 
 MICROSOFT, RYZEN_AI = "com.microsoft", "com.ryzenai"
 
@@ -28,10 +30,16 @@ def model_of(nodes, feeds, constants=None, outputs="y", shapes=None, opset=21):
 
 
 def reference(model, feeds):
+    """onnxruntime 1.32 takes every model of these tests. Older ones lack some inputs and attributes."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    except (Fail, InvalidArgument, InvalidGraph) as error:
+        if tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):
+            raise
+        pytest.skip(f"onnxruntime {onnxruntime.__version__} refuses the reference model: {error}")
 
 
 def assert_close(results, expected, tolerance=1e-5):
@@ -127,3 +135,54 @@ def decoder_feeds(ids, past=None, layers=2, length=None):
     past = past or [np.zeros((len(ids), KV_HEADS, 0, HEAD), np.float32) for _ in names]
     mask = np.ones((len(ids), (past[0].shape[2] if length is None else length) + ids.shape[1]), np.int64)
     return {"input_ids": ids, "attention_mask": mask, **dict(zip(names, past))}
+
+
+def bert(layers=2):
+    """An encoder with random weights, spelt out as PyTorch exported all-MiniLM-L6-v2."""
+    rng, nodes = np.random.default_rng(0), []
+    constants = {"zero": [0], "one": [1], "two": [2], "middle": [1, 2], "split": [HEADS, HEAD], "joined": [HIDDEN]}
+    numbers = {"1": 1, "2": 2, "half": 0.5, "root2": 2**0.5, "root": HEAD**0.5, "epsilon": 1e-12, "lowest": -3.4e38}
+    constants |= {name: np.float32(number) for name, number in numbers.items()} | {"positions": [np.arange(64)]}
+
+    def step(operator, *inputs, **attributes):
+        nodes.append(node(operator, ",".join(inputs), f"v{len(nodes)}", **attributes))
+        return nodes[-1].output[0]
+
+    def stored(*shape, scale=1.0):
+        constants[name := f"w{len(constants)}"] = normal(rng, *shape) * np.float32(scale)
+        return name
+
+    def linear(x, k, n):
+        return step("Add", stored(n), step("MatMul", x, stored(k, n, scale=k**-0.5)))
+
+    def norm(x):
+        centred = step("Sub", x, step("ReduceMean", x, axes=[-1]))
+        spread = step("Sqrt", step("Add", step("ReduceMean", step("Pow", centred, "2"), axes=[-1]), "epsilon"))
+        return step("Add", step("Mul", step("Div", centred, spread), stored(HIDDEN)), stored(HIDDEN))
+
+    def reshaped(x, last):
+        return step("Reshape", x, step("Concat", step("Slice", step("Shape", x), "zero", "two"), last, axis=0))
+
+    def heads(x, *order):
+        return step("Transpose", reshaped(linear(x, HIDDEN, HIDDEN), "split"), perm=order)
+
+    places = step("Slice", "positions", "zero", step("Gather", step("Shape", "ids"), "one"), "one")
+    x = norm(step("Add", step("Gather", stored(VOCAB, HIDDEN), "ids"), step("Gather", stored(64, HIDDEN), places)))
+    mask = step("Mul", step("Sub", "1", step("Cast", step("Unsqueeze", "mask", "middle"), to=1)), "lowest")
+    for _ in range(layers):
+        scores = step("Div", step("MatMul", heads(x, 0, 2, 1, 3), heads(x, 0, 2, 3, 1)), "root")
+        mixed = step("MatMul", step("Softmax", step("Add", scores, mask), axis=-1), heads(x, 0, 2, 1, 3))
+        x = norm(
+            step("Add", linear(reshaped(step("Transpose", mixed, perm=[0, 2, 1, 3]), "joined"), HIDDEN, HIDDEN), x)
+        )
+        up = linear(x, HIDDEN, FFN)
+        gelu = step("Mul", step("Mul", up, step("Add", step("Erf", step("Div", up, "root2")), "1")), "half")
+        x = norm(step("Add", linear(gelu, FFN, HIDDEN), x))
+    feeds = bert_feeds(1, 1)
+    return model_of(nodes, feeds, constants, x, dict.fromkeys(feeds, ("batch", "tokens")), opset=14)
+
+
+def bert_feeds(batch, tokens):
+    """Each sequence is a token shorter than the one before."""
+    mask = np.arange(tokens) < np.maximum(tokens - np.arange(batch), 1)[:, None]
+    return {"ids": np.random.default_rng(tokens).integers(0, VOCAB, (batch, tokens)), "mask": mask.astype(np.int64)}

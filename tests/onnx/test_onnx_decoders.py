@@ -14,22 +14,6 @@ from treadle.onnx import Session
 IDS = np.random.default_rng(0).integers(0, VOCAB, (2, 4))
 
 
-def test_a_prompt_and_then_a_step_agree_with_onnxruntime(kind_of_device):
-    model = decoder()
-    session, feeds = Session(model, kind_of_device), decoder_feeds(IDS[:, :3])
-    assert_close(first := session.run(None, feeds), reference(model, feeds))
-    feeds = decoder_feeds(IDS[:, 3:], first[1:])
-    assert_close(session.run(None, feeds), reference(model, feeds))
-
-
-def test_a_longer_cache_compiles_nothing(loaded):
-    session = Session(decoder(), "cpu")
-    for past in (16, 17, 18, 30):
-        loaded.clear()
-        session.run(None, decoder_feeds(IDS[:, :1], [np.ones((2, KV_HEADS, past, HEAD), np.float32)] * 4))
-        assert past == 16 or not loaded
-
-
 @pytest.mark.parametrize("device", ["cpu", "sim:sm_90"])
 def test_a_layer_with_a_shared_cache_is_five_launches(device):
     sessions = (Session(decoder(layers, level=4), device, shared_cache=True) for layers in (2, 3))
@@ -77,7 +61,8 @@ def test_a_hybrid_model_agrees_with_onnxruntime_on_the_original(kind_of_device, 
         bias = numpy_helper.from_array(rng.standard_normal(rows, np.float32), node.input[-1])
         model.graph.initializer.append(bias)
         hybrid.graph.initializer.append(bias)
-    assert_close(Session(hybrid, kind_of_device).run(None, feeds), reference(model, feeds))
+    session = Session(hybrid, kind_of_device, shapes={name: x.shape for name, x in feeds.items()})
+    assert_close(session.run(None, feeds), reference(model, feeds))
 
 
 def test_what_only_the_npu_can_compute_is_refused_by_name():

@@ -16,7 +16,7 @@ def test_minilm_matches_onnxruntime():
         pytest.skip(str(error))
     ids = np.random.default_rng(0).integers(0, 30000, (2, 16))
     feeds = {"input_ids": ids, "attention_mask": (np.arange(16) < [[16], [9]]) * 1, "token_type_ids": ids % 2}
-    session = Session(path)
+    session = Session(path, bounds={"batch_size": (2, 2), "sequence_length": (9, 16)})
     np.testing.assert_allclose(session.run(None, feeds)[0], reference(onnx.load(path), feeds)[0], rtol=0, atol=1e-4)
     assert session.shapes()["last_hidden_state"] == ["batch_size", "sequence_length", 384]
     assert sum(route.table == "attention" for route in session.plan(feeds).routes) == 6

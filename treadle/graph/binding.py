@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -38,11 +38,11 @@ class Binding:
         self.sizes = sizes = plan.evaluate(*numbers)
         self.outputs = [(tuple(sizes[extent] for extent in shape), dtype) for shape, dtype in plan.outputs]
         self._strides = {place: [sizes[stride] for stride in strides] for place, strides in plan.strides.items()}
-        bins = [-(-max(sizes[size] for size in members) // 1024) * 1024 for members in plan.bins]
+        bins = [-(-max(map(sizes.__getitem__, members)) // 1024) * 1024 for members in plan.bins]
         *self._offsets, self.scratch = accumulate(bins, initial=0)
         needed = self.scratch + sum(math.prod(shape) * dtype.size for shape, dtype in self.outputs)
-        launches = [launch for launch in plan.launches if sizes[launch.blocks]]
-        if needed > device.memory_bytes or any(sizes[launch.blocks] > _MOST_BLOCKS for launch in launches):
+        blocks = {number: count for number, launch in enumerate(plan.launches) if (count := sizes[launch.blocks])}
+        if needed > device.memory_bytes or max(blocks.values(), default=0) > _MOST_BLOCKS:
             shapes = " and ".join(str(list(shape)) for shape, _ in self.outputs)
             raise InputError(f"results of shape {shapes} need {needed:,} bytes, which is too large for {device}")
 
@@ -53,13 +53,18 @@ class Binding:
         self.checks = [check for check in plan.checks if layouts[check.argument].home == "cpu"]
         self.check(arrays)
 
-        device.functions(plan.schedules if launches else [])  # All at once, so that they compile in parallel.
-        functions = device.functions([launch.schedule for launch in launches])
-        steps = []
-        for launch, function in zip(launches, functions):
-            arguments = [self._argument(*launch.arguments[name]) for name in function.parameters]
-            steps.append(Step(function, sizes[launch.blocks], arguments))
-        self.program = device.program(steps) if steps else None
+        self.program = device.program(list(self._steps(blocks))) if blocks else None
+
+    def _steps(self, blocks: dict[int, int]) -> Iterator[Step]:
+        """`blocks` has the launches that run, by their places in the plan."""
+        functions, start_of, sizes = self.plan.functions(self.device), cache(self._start), self.sizes
+        for number, count in blocks.items():
+            named, arguments = self.plan.launches[number].arguments, []
+            for name in functions[number].parameters:
+                place, size = named[name]
+                slot, start = start_of(place)
+                arguments.append((slot, start + sizes[size]))
+            yield Step(functions[number], count, arguments)
 
     def _describe(self, arrays: list[Any], layouts: list[Layout]) -> None:
         for array in self.loose:
@@ -90,21 +95,22 @@ class Binding:
         array = self.plan.captured[place.number]
         return next((self._arguments + slot for slot, loose in enumerate(self.loose) if loose is array), None)
 
-    def _argument(self, place: Place | None, size: int) -> tuple[int | None, int]:
-        number, outputs = self.sizes[size], self._arguments + len(self.loose)
+    def _start(self, place: Place | None) -> tuple[int | None, int]:
+        """A slot and an offset from its address; or None and an address that never changes."""
+        outputs = self._arguments + len(self.loose)
         weights = outputs + len(self.outputs)
         match place:
             case None:
-                return None, number
+                return None, 0
             case ("argument" | "captured", _) if (slot := self._slot(place)) is not None:
-                return slot, number
+                return slot, 0
             case ("output", index):
-                return outputs + index, number
+                return outputs + index, 0
             case ("scratch", index):
-                return weights + len(self.weights), self._offsets[index] + number
+                return weights + len(self.weights), self._offsets[index]
             case ("prepared", index) if self.plan.prepared[index] in self.weights:
-                return weights + self.weights.index(self.plan.prepared[index]), number
-        return None, self._fixed_address(place) + number
+                return weights + self.weights.index(self.plan.prepared[index]), 0
+        return None, self._fixed_address(place)
 
     def _fixed_address(self, place: Place) -> int:
         plan, device = self.plan, self.device

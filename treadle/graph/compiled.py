@@ -31,12 +31,14 @@ class Compiled:
     """Besides the function's own arguments, a call takes `out=`, `device=`, `route=` and `precision=`.
 
     Called inside another such function, it adds its motifs to that one's graph.
+
+    With `every_size`, its first plan holds the routes of all sizes, so the first call is slow and no later one is.
     """
 
     __name__: str
 
-    def __init__(self, function: Callable[..., Any], lower_rows: RowLowering) -> None:
-        self.function, self._lower_rows = function, lower_rows
+    def __init__(self, function: Callable[..., Any], lower_rows: RowLowering, every_size: bool = False) -> None:
+        self.function, self._lower_rows, self._every_size = function, lower_rows, every_size
         self.__name__ = "function"
         update_wrapper(self, function, updated=())
         self._plans: dict[Hashable, list[Plan]] = {}
@@ -48,7 +50,10 @@ class Compiled:
 
     def fresh(self) -> Compiled:
         """The same op with no plans yet, so that it takes the routes that hold now."""
-        return Compiled(self.function, self._lower_rows)
+        return Compiled(self.function, self._lower_rows, self._every_size)
+
+    def for_every_size(self) -> Compiled:
+        return Compiled(self.function, self._lower_rows, every_size=True)
 
     def __call__(self, *arguments: Any, device: str | Device | None = None, **options: Any) -> Any:
         if active_graph() is not None:
@@ -162,7 +167,7 @@ class Compiled:
         plan = next((plan for plan in plans if plan.serves(*signature.numbers)), None)
         if plan is None:
             with Graph(target, aliasing, signature.any_order).recording() as graph:
-                plan = Planner(graph, self._lower_rows).build(*signature.call(self._inline, graph))
+                plan = Planner(graph, self._lower_rows, self._every_size).build(*signature.call(self._inline, graph))
             plans.append(plan)
         return plan
 

@@ -1,4 +1,4 @@
-"""Plans: a fixed list of launches for one target, with its buffers laid out, that serves a class of sizes."""
+"""Plans: a fixed list of launches for one target, with its buffers laid out, that serves a class of sizes or all."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from treadle.errors import unknown
 from treadle.graph.fusion import fuse
 from treadle.graph.lowering import Fault, Launch, Lowering, Prepared, RowLowering
 from treadle.graph.nodes import Graph, Source, check_indices
-from treadle.graph.operations import Core
-from treadle.graph.sizes import Size, evaluator, example, product, same, text
+from treadle.graph.sizes import Size, evaluator, example, product, text
 from treadle.graph.tensor import Tensor
 from treadle.lang import DType
-from treadle.runtime import Schedule
+from treadle.runtime import Device, Function, Schedule
 
 
 class Place(NamedTuple):
@@ -51,7 +50,9 @@ class Check(NamedTuple):
 class Plan:
     symbols: list[str]
     guards: list[str] = field(default_factory=list)
-    #: Every size that depends on the call, as an expression in the symbols.
+    #: Names for expressions in the symbols, each of which chooses among alternative launches.
+    choices: dict[str, str] = field(default_factory=dict)
+    #: Every size that depends on the call, as an expression in the symbols and the choices.
     sizes: list[str] = field(default_factory=list)
     launches: list[PlannedLaunch] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
@@ -70,6 +71,7 @@ class Plan:
     routes: list[Any] = field(default_factory=list)
     #: The constants' buffers, by device.
     uploaded: dict[Any, list[Any]] = field(default_factory=dict)
+    _functions: dict[Device, list[Function]] = field(default_factory=dict, init=False)
 
     @cached_property
     def serves(self) -> Callable[..., bool]:
@@ -77,21 +79,36 @@ class Plan:
 
     @cached_property
     def evaluate(self) -> Callable[..., list[int]]:
-        return evaluator(self.symbols, f"[{', '.join(self.sizes)}]")
+        choose = evaluator(self.symbols, f"[{', '.join(self.choices.values())}]")
+        sizes = evaluator([*self.symbols, *self.choices], f"[{', '.join(self.sizes)}]")
+        return lambda *numbers: sizes(*numbers, *choose(*numbers))
 
     @property
     def schedules(self) -> list[Schedule]:
         """Every kernel that running it needs, those that pack its weights included."""
-        preparing = [schedule for preparation, _ in self.prepared for schedule in preparation.schedules]
-        return list(dict.fromkeys([*(launch.schedule for launch in self.launches), *preparing]))
+        return list(dict.fromkeys(self._schedules().values()))
+
+    def _schedules(self) -> dict[int, Schedule]:
+        """By identity: like layers may share the very objects, and hashing one is slow."""
+        preparations = {id(preparation): preparation for preparation, _ in self.prepared}.values()
+        preparing = [schedule for preparation in preparations for schedule in preparation.schedules]
+        return {id(schedule): schedule for schedule in [*(launch.schedule for launch in self.launches), *preparing]}
+
+    def functions(self, device: Device) -> list[Function]:
+        """Each launch's kernel. All that the plan needs are loaded at once, so that they compile in parallel."""
+        if device not in self._functions:
+            schedules = self._schedules()
+            loaded = dict(zip(schedules, device.functions(list(schedules.values()))))
+            self._functions[device] = [loaded[id(launch.schedule)] for launch in self.launches]
+        return self._functions[device]
 
     def __str__(self) -> str:
         return "\n".join(f"{launch.schedule.name}: {launch.label}" for launch in self.launches)
 
 
 class Planner:
-    def __init__(self, graph: Graph, lower_rows: RowLowering) -> None:
-        self.graph, self.lower_rows = graph, lower_rows
+    def __init__(self, graph: Graph, lower_rows: RowLowering, every_size: bool = False) -> None:
+        self.graph, self.lower_rows, self.every_size = graph, lower_rows, every_size
         self.plan = Plan(graph.symbols.names)
         self.results: list[Tensor] = []
         self.places: dict[Any, Place] = {Fault: Place("fault")}
@@ -103,11 +120,11 @@ class Planner:
         plan.returns = self.returned(returned, [*arguments, *graph.outside.values()])
         groups = fuse(graph, self.results)
         whole = {t.source for t in self.results if graph.any_order and t.key == Tensor.of(t.source).key}
-        lowering = Lowering(graph, groups, whole.difference(*(group.reads for group in groups)))
-        for group in lowering.groups:
-            if not all(same(product(node.output.shape), 0) for node in group.leaves_memory(group.nodes)):
-                core = group.cores[0].operation if group.cores else None
-                (core.lower if isinstance(core, Core) else self.lower_rows)(group, lowering)
+        lowering = Lowering(graph, groups, self.lower_rows, whole.difference(*(group.reads for group in groups)))
+        if self.every_size:
+            plan.choices = lowering.add_for_every_size(groups)
+        else:
+            lowering.add(groups)
         plan.routes = lowering.routes
         families = {family: None for route in plan.routes for family in route.families}
         for forced in {node.options.route for node in graph.nodes} - {None, *families} if families else ():
@@ -161,9 +178,7 @@ class Planner:
 
     def lay_out(self, launches: list[Launch]) -> None:
         """Gives each intermediate a bin that is free from its first launch to its last, of the nearest size."""
-        touched: list[list[Any]] = [
-            [value[0] for value in launch.arguments.values() if isinstance(value, tuple)] for launch in launches
-        ]
+        touched = [launch.things for launch in launches]
         last_use = {thing: step for step, things in enumerate(touched) for thing in things}
         free_after: list[int] = []
         typical: list[int] = []
@@ -171,12 +186,13 @@ class Planner:
             for source in touched[step]:
                 if self.is_scratch(source):
                     size = product(source.shape) * source.dtype.size
+                    usual = example(size)
                     free = [index for index, last in enumerate(free_after) if last < step]
-                    index = min(free, key=lambda index: abs(typical[index] - example(size)), default=len(typical))
+                    index = min(free, key=lambda index: abs(typical[index] - usual), default=len(typical))
                     if index == len(typical):
                         free_after, typical = [*free_after, 0], [*typical, 0]
                         self.plan.bins.append([])
-                    free_after[index], typical[index] = last_use[source], max(typical[index], example(size))
+                    free_after[index], typical[index] = last_use[source], max(typical[index], usual)
                     self.plan.bins[index].append(self.number(size))
                     self.places[source] = Place("scratch", index)
             arguments: dict[str, tuple[Place | None, int]] = {

@@ -3,6 +3,8 @@
 While a function is traced, each extent of its arguments is a symbol with an example value. Comparing a symbol
 answers from the example and records a guard; turning it into an `int` fixes it. The plan then serves every
 later call whose sizes satisfy the guards, and whatever was not fixed reaches the kernels as an argument.
+
+A plan for every size asks its questions of a `Case` instead, and follows both answers.
 """
 
 from __future__ import annotations
@@ -10,7 +12,9 @@ from __future__ import annotations
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -19,7 +23,11 @@ class Symbols:
         self.names: list[str] = []
         self.examples: dict[str, int] = {}
         self.known: dict[str, Size] = {}
-        self.guards: dict[str, None] = {}
+        #: Each guard's text, and the comparison that it spells, if it is a single one.
+        self.guards: dict[str, tuple[Size, str, Size] | None] = {}
+        #: The function and operands of each atom that never falls as they rise.
+        self.rising: dict[str, tuple[Callable[[Any, Any], Any], Size, Size]] = {}
+        self.case: Case | None = None
 
     def new(self, example: int) -> Symbolic:
         self.names.append(f"s{len(self.names)}")
@@ -28,6 +36,15 @@ class Symbols:
     def atom(self, text: str, example: int) -> Symbolic:
         self.examples[text] = example
         return Symbolic(self, 1, (text,))
+
+    @contextmanager
+    def within(self, case: Case) -> Iterator[None]:
+        """The case answers the comparisons that are made inside, and they record no guard."""
+        self.case = case
+        try:
+            yield
+        finally:
+            self.case = None
 
 
 def evaluator(names: Sequence[str], expression: str) -> Callable[..., Any]:
@@ -42,9 +59,13 @@ def _comparison(spelling: str, opposite: str, compare: Callable[[int, int], bool
     def method(self: Symbolic, other: Size) -> bool:
         if not isinstance(other, int | Symbolic):
             return compare(int(self), other)
+        if same(self, other) or (is_fixed(self) and is_fixed(other)):
+            return compare(example(self), example(other))
+        if self.symbols.case is not None:
+            return self.symbols.case.answer(self, spelling, other)
         holds = compare(example(self), example(other))
-        if not same(self, other) and not (is_fixed(self) and is_fixed(other)):
-            self.symbols.guards[f"{text(self)} {spelling if holds else opposite} {text(other)}"] = None
+        relation = spelling if holds else opposite
+        self.symbols.guards[f"{text(self)} {relation} {text(other)}"] = self, relation, other
         return holds
 
     return method
@@ -72,7 +93,7 @@ class Symbolic:
 
     def __eq__(self, other: object) -> bool:
         equal: bool = self._equals(other)
-        if equal and isinstance(other, int | Symbolic):
+        if equal and isinstance(other, int | Symbolic) and self.symbols.case is None:
             self._learn(simplify(self), simplify(other))
         return equal
 
@@ -217,7 +238,12 @@ def _opaque(template: str, compute: Callable[[Any, Any], Any], a: Any, b: Any) -
         return compute(*(int(size) if isinstance(size, Symbolic) else size for size in (a, b)))
     free = [size for size in map(simplify, (a, b)) if isinstance(size, Symbolic)]
     value = compute(example(a), example(b))
-    return simplify(free[0].symbols.atom(template.format(text(a), text(b)), value)) if free else value
+    if not free:
+        return value
+    symbols, spelling = free[0].symbols, template.format(text(a), text(b))
+    if compute in (operator.add, min, max):
+        symbols.rising[spelling] = compute, simplify(a), simplify(b)
+    return simplify(symbols.atom(spelling, value))
 
 
 def ceil_div(a: Extent, b: Extent) -> Extent:
@@ -239,8 +265,100 @@ def most(a: Size, b: Size) -> Extent:
 
 def size_class(size: Size, largest: int = 4096) -> int:
     """The power of two at or above the size, up to `largest`. The plan serves the whole class."""
-    bound = min(1 << max(example(size) - 1, 0).bit_length(), largest)
-    if isinstance(size := simplify(size), Symbolic):
+    size = simplify(size)
+    case = size.symbols.case if isinstance(size, Symbolic) else None
+    bound = min(1 << int(max(case.range_of(size)[0] if case else example(size), 1) - 1).bit_length(), largest)
+    if case and bound < largest:
+        case.answer(size, "<=", bound)  # It divides a case that holds more than one class.
+    elif not case and isinstance(size, Symbolic):
         low, high = f"{bound // 2} < " * (bound > 1), f" <= {bound}" * (bound < largest)
         size.symbols.guards[f"{low}{text(size)}{high}"] = None
     return bound
+
+
+def power_dividing(size: Extent, largest: int) -> int:
+    """The greatest power of two, up to `largest`, that divides the size.
+
+    A case gives one that divides it in every call, since dividing by remainders too would multiply the kernels.
+    """
+    size = simplify(size)
+    if isinstance(size, int):
+        return math.gcd(size, largest)
+    if size.symbols.case is not None:
+        return math.gcd(size.coefficient, largest)
+    return next(1 << bits for bits in range(largest.bit_length() - 1, -1, -1) if size % (1 << bits) == 0)
+
+
+Range = tuple[float, float]
+_ANY: Range = -math.inf, math.inf
+_OPPOSITES = {">": "<=", ">=": "<", "!=": "=="}
+
+
+class Undecided(Exception):
+    """A test holds in some of a case's calls, and fails in the rest."""
+
+    def __init__(self, test: str, holding: Case, failing: Case) -> None:
+        self.test, self.holding, self.failing = test, holding, failing
+
+
+@dataclass(frozen=True)
+class Case:
+    """Some of the calls that a plan serves. One that no call can meet may go unnoticed, which only wastes work."""
+
+    #: The least and the greatest value of products of atoms.
+    ranges: dict[tuple[str, ...], Range] = field(default_factory=dict)
+    #: The results of tests that no range can hold.
+    tests: dict[str, bool] = field(default_factory=dict)
+
+    @classmethod
+    def of_guards(cls, symbols: Symbols) -> Case:
+        """Every call that meets the guards."""
+        case = cls()
+        for guard in filter(None, symbols.guards.values()):
+            try:
+                case.answer(*guard)
+            except Undecided as split:
+                case = split.holding
+        return case
+
+    def range_of(self, size: Size) -> Range:
+        """Of a size that has been simplified."""
+        if isinstance(size, int):
+            return size, size
+        low, high = (size.coefficient * end for end in self._product_range(size))
+        return (low, high) if size.coefficient > 0 else (high, low)
+
+    def _product_range(self, size: Symbolic) -> Range:
+        """Without the coefficient."""
+        low, high = _ANY
+        if len(size.atoms) > 1:
+            lows, highs = zip(*(self._product_range(Symbolic(size.symbols, 1, (atom,))) for atom in size.atoms))
+            if min(lows) >= 0:
+                low, high = math.prod(lows), math.prod(highs) if all(highs) else 0
+        elif size.atoms[0] in size.symbols.rising:
+            compute, a, b = size.symbols.rising[size.atoms[0]]
+            low, high = map(compute, self.range_of(a), self.range_of(b))
+        own_low, own_high = self.ranges.get(size.atoms, _ANY)
+        return max(low, own_low), min(high, own_high)
+
+    def answer(self, a: Size, relation: str, b: Size) -> bool:
+        """The result of a comparison in all of its calls. It raises `Undecided` if they differ."""
+        if relation in _OPPOSITES:
+            try:
+                return not self.answer(a, _OPPOSITES[relation], b)
+            except Undecided as split:
+                raise Undecided(f"not {split.test}", split.failing, split.holding) from None
+        a, b = simplify(a), simplify(b)
+        (low, high), (other_low, other_high), gap = self.range_of(a), self.range_of(b), relation == "<"
+        if low + gap > other_high or (relation == "==" and high < other_low):
+            return False
+        if high + gap <= other_low and (relation != "==" or low >= other_high):
+            return True
+        test = f"{text(a)} {relation} {text(b)}"
+        if relation != "==" and isinstance(a, Symbolic) and a.coefficient > 0 and isinstance(b, int):
+            (low, high), edge = self._product_range(a), (b - gap) // a.coefficient
+            parts = (low, edge), (edge + 1, high)
+            raise Undecided(test, *(replace(self, ranges=self.ranges | {a.atoms: part}) for part in parts))
+        if test not in self.tests:
+            raise Undecided(test, *(replace(self, tests=self.tests | {test: holds}) for holds in (True, False)))
+        return self.tests[test]

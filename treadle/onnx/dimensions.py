@@ -9,6 +9,8 @@ from treadle.errors import InputError, unknown
 from treadle.graph import Extent
 from treadle.onnx.network import Port
 
+_UNBOUNDED = 0, 1 << 62
+
 
 def overridden(ports: Sequence[Port], shapes: Mapping[str, Sequence[int | str]]) -> list[Port]:
     known = {port.name: port for port in ports}
@@ -51,10 +53,11 @@ class Dimensions:
                     raise InputError(
                         f"{name} is {sizes[name]} in input {first_seen[name]!r} but {size} in input {port.name!r}"
                     )
-        for name, (low, high) in self.bounds.items():
-            if not low <= sizes[name] <= high:
+        for name, size in sizes.items():
+            low, high = self.bounds.get(name, _UNBOUNDED)
+            if not low <= size <= high:
                 raise InputError(
-                    f"{name} is {sizes[name]} in input {first_seen[name]!r}, outside its bounds of {low} to {high}"
+                    f"{name} is {size} in input {first_seen[name]!r}, outside its bounds of {low} to {high}"
                 )
         return sizes
 
@@ -66,6 +69,6 @@ class Dimensions:
             raise InputError(f"the model gives no shape for input {unranked[0]!r}. Pass one in `shapes`.")
         sizes: dict[int | str, int] = {}
         for number, name in enumerate(self.names):
-            low, high = self.bounds.get(name, (0, 1 << 62))
+            low, high = self.bounds.get(name, _UNBOUNDED)
             sizes[name] = given.get(name, min(max(5 + 6 * number, low), high))
         return [tuple(size if isinstance(size, int) else sizes[size] for size in p.shape or ()) for p in self.ports]

@@ -46,8 +46,10 @@ class Session:
         self._dimensions = Dimensions(network.inputs, bounds or {})
         self._program = Program(network, self.device, shared_cache)
         self._on_host = self._program.deciding_shapes()
-        self._compiled: Compiled = op(self._trace)
-        self._compiled.__name__ = "run"
+        #: The first lowers only the routes of the sizes that it is asked about. The second runs.
+        self._by_class: Compiled = op(self._trace)
+        self._compiled = self._by_class.for_every_size()
+        self._by_class.__name__ = self._compiled.__name__ = "run"
         self._checked: Hashable = None
 
     def get_inputs(self) -> list[Port]:
@@ -148,7 +150,7 @@ class Session:
     def plan(self, feeds: Mapping[str, Any] | None = None, /, **sizes: int) -> Plan:
         """The launches and routes for these feeds, or for these sizes of the symbols. Nothing is compiled."""
         self._shapes(feeds, sizes)
-        return self._compiled.plan(tuple(self._outputs), *self._examples(feeds, sizes), target=self.device.target)
+        return self._by_class.plan(tuple(self._outputs), *self._examples(feeds, sizes), target=self.device.target)
 
     def explain(self, feeds: Mapping[str, Any] | None = None, /, **sizes: int) -> str:
         """Each value's shape, each fused group's route, and the launches."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +10,11 @@ import numpy as np
 
 from treadle import ops
 from treadle.errors import InputError
-from treadle.graph import Extent, Tensor, constant, elementwise, kept, most, same
+from treadle.graph import Extent, Tensor, apply, constant, elementwise, full, kept, most, same
 from treadle.graph.sizes import quotient, text
 from treadle.lang import i64, larger, select
 from treadle.motifs.rows import gather, publish
-from treadle.motifs.windows import counting, pad, places_along, size_tensor
+from treadle.motifs.windows import Overlay, counting, pad, places_along, size_tensor
 from treadle.onnx.call import Call
 from treadle.onnx.network import MICROSOFT
 from treadle.onnx.operators.attention import in_heads, joined_masks, out_of_heads, rotated, seen_keys
@@ -80,18 +81,16 @@ class Span:
         """A new cache: the past rows, the new ones, and zeros."""
         batch, tokens, heads, size = rows.shape
         shape, past = (batch, heads, capacity), self.past[..., None]
-        place = places_along(shape, 2)
-
-        def chosen(table: Tensor, steps: tuple[Extent, Extent, Extent], at: Tensor, is_used: Tensor, rest: Any) -> Any:
-            indices = elementwise(clamped_row, counting(shape, (*steps[:2], 0)), at, steps[2], is_used)
-            return select(is_used[..., None], gather(table.reshape(-1, size), indices), rest)
-
-        old: Any = 0.0
-        if cache is not None and cache.size != 0:
-            held = cache.shape[2]
-            old = chosen(cache, (heads * held, held, 1), place, (place < past) & (place < size_tensor(held)), old)
+        place, whole = places_along(shape, 2), (*shape, size)
+        old = full(whole, 0, rows.dtype)
+        if cache is not None:  # Rows past its end are never read, so it may be empty.
+            is_old = ((place < past) & (place < size_tensor(cache.shape[2])))[..., None].broadcast_to(whole)
+            old = apply(
+                Overlay(math.gcd(int(size), 16)), [replace(cache, shape=whole), is_old, old], whole, cache.dtype
+            )
         is_new = (place >= past) & (place - past < self.new[..., None] if self.new.ndim else place - past < self.new)
-        present: Tensor = chosen(rows, (tokens * heads, 1, heads), place - past, is_new, old)
+        indices = elementwise(clamped_row, counting(shape, (tokens * heads, 1, 0)), place - past, heads, is_new)
+        present: Tensor = select(is_new[..., None], gather(rows.reshape(-1, size), indices), old)
         return present
 
 
