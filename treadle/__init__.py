@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import DeviceError, InputError, TraceError, TreadleError
 
 if TYPE_CHECKING:
+    from treadle.bench.profiles import profile
+    from treadle.bench.route_maps import route_map
     from treadle.graph import Spec, row_max, row_sum
     from treadle.lang import motif
     from treadle.motifs.custom_core import row_kernel
@@ -13,8 +15,11 @@ if TYPE_CHECKING:
     from treadle.motifs.rows import op
     from treadle.motifs.rows import op as compile
     from treadle.runtime import Array, synchronize
+    from treadle.suite.departures import compare_ops
 
 _HOMES = {
+    "treadle.bench.profiles": ["profile"],
+    "treadle.bench.route_maps": ["route_map"],
     "treadle.graph": ["Spec", "row_max", "row_sum"],
     "treadle.lang": ["motif"],
     "treadle.manifest": ["load_library", "route"],
@@ -23,6 +28,7 @@ _HOMES = {
     "treadle.motifs.formats": ["Weight", "quantize"],
     "treadle.motifs.rows": ["compile", "op"],
     "treadle.runtime": ["Array", "synchronize"],
+    "treadle.suite.departures": ["compare_ops"],
 }
 _PACKAGES = ["hipdnn", "lang", "motifs", "onnx", "ops"]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from treadle import Array, load_model
-from treadle.bench import limits, peers
+from treadle.bench import formulas, limits, peers, profiles
 from treadle.bench.checking import check_call
-from treadle.bench.costs import cost_of_call
+from treadle.bench.costs import cost_of_call, cost_of_step
 from treadle.bench.llama_cpp import LlamaCpp
 from treadle.bench.models import Task, check_tokens
 from treadle.bench.probes import Read
@@ -20,6 +20,7 @@ from treadle.manifest.questions import describe_call
 from treadle.runtime import open_device, timing, trace_schedule
 from treadle.suite.inputs import random_inputs
 from treadle.suite.judge import WrongResult
+from treadle.suite.reference import flatten, from_function, interpret
 from treadle.targets import Module, find_target
 
 ATTENTION = {"m": 40, "s": 40, "kv_heads": 1, "group": 2, "d": 32}
@@ -108,20 +109,29 @@ def test_a_wrong_token_fails_a_sampled_check(token):
         check_call(call, inputs, {}, Array.of(result, "cpu"))
 
 
-@pytest.mark.parametrize("op", peers.IN_TORCH)
-def test_peers_compute_the_same_function(op, treadle):
+@pytest.mark.parametrize("op", read_manifest().entries)
+def test_peers_compute_the_same_function(op):
     entry = read_manifest().entry(op)
-    sizes = ATTENTION if op == "attention" else entry.shapes[-1] | {"m": 3}
-    call = describe_call(
-        op, sizes, "f32" if entry.known_formats else None, variant=["plain", "causal"][op == "attention"]
-    )
+    sizes = ATTENTION if op == "attention" else entry.shapes[0] | {"m": 3}
+    weight = None if not entry.known_formats else "array" if op.startswith("gemm") else "f32"
+    call = describe_call(op, sizes, weight, "f32", {"attention": "causal", "rms_norm": "gain"}.get(op, "plain"))
     inputs = random_inputs(call, 0)
-    ours = entry.op(**call.keywords(lambda name, _: inputs[name]))
-    found = dict(peers.peers_of(call, inputs, open_device("cpu")))
-    assert "torch f32" in found and ("numpy f32" in found) == (op in peers.IN_NUMPY)
-    for prepare in found.values():
-        theirs = prepare().run()[-1]
-        np.testing.assert_allclose(theirs[0].transpose(0, 1) if op == "attention" else theirs, ours, atol=1e-4)
+    if "positions" in inputs:
+        inputs["positions"] %= 50  # The peers take their angles in f32.
+    found = {name: prepare() for name, prepare in peers.peers_of(call, inputs, open_device("cpu"), eager=True)}
+    assert {"numpy f32", "torch f32"} <= set(found) and ("onnxruntime f32" in found) == (op in formulas.IN_ONNX)
+    expected = expected_of(call, call.keywords(lambda name, _: inputs[name]))
+    for name, peer in found.items():
+        for theirs, exact in zip(flatten(peer.run()), expected, strict=True):
+            theirs = theirs[0].transpose(0, 1) if (op, name) == ("attention", "torch f32") else theirs
+            tolerance = 1e-4 * (1 + np.nanmax(abs(exact)) * (op == "gemm_scaled"))
+            np.testing.assert_allclose(theirs, exact, atol=tolerance, err_msg=name)
+
+
+def expected_of(call, keywords):
+    op, reference = call.entry.op, call.entry.reference
+    expected = from_function(reference, op, keywords) if reference else interpret(op, keywords)
+    return [estimate.value for estimate, _ in expected.results] or [expected.changed["cache"].value]
 
 
 def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
@@ -136,6 +146,18 @@ def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
 def test_a_model(treadle, model_file):
     status, out, _ = treadle(f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu")
     assert status == 0 and "prefill 9" in out and "decode batch 2 depth 5" in out
+
+
+def test_a_models_profile_counts_each_weight_once(treadle, model_file, monkeypatch):
+    monkeypatch.setattr(profiles, "_ROUNDS", 1)
+    monkeypatch.setattr(profiles, "measure_limits", lambda _: {"read": 1e9})
+    line = f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu --profile --json"
+    prefill, decode = json.loads(treadle(line)[1])["profiles"]
+    assert (prefill["name"], decode["name"]) == ("prefill 9", "decode batch 2 depth 5")
+    least = cost_of_step(load_model(model_file, "cpu"), 2, 1, 5)
+    costs = [launch["cost"] for launch in decode["launches"]]
+    assert sum(cost["operations"] for cost in costs) == least.operations
+    assert least.bytes < sum(cost["bytes"] for cost in costs) < 1.3 * least.bytes
 
 
 def test_wrong_tokens_fail_a_models_check(model_file):
@@ -164,6 +186,9 @@ def test_llama_cpp_is_asked_for_the_same_work(model_file, tmp_path):
         ("bench matmul --model x", "not both"),
         ("bench matmul --m 0 --device cpu", "a size is 0"),
         ("bench matmul --plot notes.txt", ".png"),
+        ("bench --profile", "--profile needs an OP or --model"),
+        ("bench matmul --profile --plot a.png", "draws no chart"),
+        ("route matmul --plot notes.txt", ".png"),
         ("build --quantize q4_0", "--quantize needs --model"),
         ("suite --quantize q4_0", "--quantize needs --model"),
     ],

@@ -1,6 +1,7 @@
 """The scripts in benchmarks/, on tiny rows."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,44 @@ def test_bars_follow_the_direction_of_their_unit():
     assert (times_peer(2)(rate, rate), times_peer(2)(time, time), times_peer(2, "c")(time, time)) == (120, 20, None)
     assert (share_of("read", 1)(rate, rate), share_of("read", 1)(time, time)) == pytest.approx((200, 5))
     assert rate_of_other(0.8, True)(time, Row("", 8, "us", cost=Cost(2e5, 0, "f32"))) == 5
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_wide_table_has_tiny_and_large_rows_of_every_op(on_gpu):
+    import wide
+
+    from treadle.manifest import read_manifest
+
+    lines = wide.lines(on_gpu)
+    counts = Counter(line.work.op for line in lines)
+    assert set(counts) == set(read_manifest().entries) and min(counts.values()) >= 2
+    assert len({line.name for line in lines}) == len(lines)
+
+
+def test_the_wide_table_checks_and_then_sorts_by_gap(monkeypatch):
+    import wide
+    from table import OpCall
+
+    from treadle.runtime import open_device, timing
+    from treadle.suite.judge import WrongResult
+
+    monkeypatch.setattr(timing, "SPIN_SECONDS", 0)
+    work, cpu = OpCall("set_rows", {"m": 3, "s": 9, "k": 33}, "f32"), open_device("cpu")
+    assert set(wide.prepare(work, cpu)().peers) == {"numpy f32", "torch f32"}
+    monkeypatch.setattr(wide, "_placing", lambda device: lambda array: array * 2 if array.ndim > 1 else array)
+    with pytest.raises(WrongResult):
+        wide.prepare(work, cpu)
+    rows = [Row("alone", 1), Row("ahead", 1, peers={"a": 2}), Row("behind", 3, peers={"a": 9, "b": 2}), Row("failed")]
+    *listed, total = wide.report(rows).splitlines()[1:]
+    assert [line.split()[0] for line in listed] == ["failed", "behind", "ahead", "alone"] and "1.50x" in listed[1]
+    assert total == "4 rows: 1 behind by more than 10%, 1 failed"
+
+
+def test_the_chart_is_that_of_the_tables():
+    import chart
+
+    page = "## A\n| Model | Work | Ours | llama.cpp | Ratio |\n|---|\n"
+    page += "| m | decode | **5** | 2 | 2.50x |\n| | x | 3 | 3 | 1x |"
+    assert chart.read_figures(page) == [("A", "m", "decode", "5", 2.5), ("A", "m", "x", "3", 1)]
+    drawn = chart.draw(chart.read_figures((chart.DOCS / "performance.md").read_text()))
+    assert (chart.DOCS / "speed.svg").read_text() == drawn, "run benchmarks/chart.py"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle.bench.checking import check_call
 from treadle.bench.costs import cost_of_call
 from treadle.bench.limits import is_simulated, rotation_bytes
 from treadle.bench.peers import Rotation, copies_for, peers_of
+from treadle.bench.profiles import Profile, profile
 from treadle.bench.report import MICROSECONDS, Row
 from treadle.errors import InputError
 from treadle.graph import BoundCall
@@ -55,7 +57,9 @@ class CallBench:
         if copies * self.cost.bytes < rotation_bytes(device) / 2:
             self.notes.append("small enough to stay in cache")
         sets = [{name: _placed(value, copy, device) for name, value in inputs.items()} for copy in range(copies)]
-        calls = [call.entry.op.bind(device=device, **call.keywords(lambda name, _: own[name])) for own in sets]
+        keywords = [call.keywords(lambda name, _: own[name]) | {"device": device} for own in sets]
+        calls = [call.entry.op.bind(**own) for own in keywords]
+        self._op, self._keywords = call.entry.op, keywords[0]
         self.ours = Rotation(BoundCall.chain(calls), copies)
         returned = self.ours.run()
         device.synchronize()
@@ -66,6 +70,9 @@ class CallBench:
                 self.peers[name] = prepare()
             except Exception as error:  # Each library has its own errors for a shape that it lacks.
                 self.notes.append(f"{name} failed: {error!r:.120}")
+
+    def profile(self) -> Profile:
+        return replace(profile(self._op, **self._keywords), name=self.name)
 
     def measure(self, rounds: int = 5) -> Row:
         contenders = [self.ours, *self.peers.values()]

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.bench.limits import F32, INT8, MATRIX
 from treadle.bench.report import Cost
-from treadle.graph import example
+from treadle.graph import Node, example
 from treadle.lang import Target
 from treadle.manifest import Call
 from treadle.models.model import Model
 from treadle.motifs.attention.core import Attention
+from treadle.motifs.formats import DENSE
+from treadle.motifs.formats.legacy import Q8_0
 from treadle.motifs.matmul.core import Matmul
 from treadle.suite.reference import flatten
 
@@ -42,24 +44,33 @@ def _share_used(call: Call, name: str, inputs: Mapping[str, Any]) -> float:
     return 1.0
 
 
+def operations_of(node: Node, length: int | None = None) -> float:
+    """Of a product or an attention. `length` is the keys in use, where an array gives that."""
+    if isinstance(node.operation, Matmul):
+        return 2 * _elements(node.output) * example(node.inputs[0].shape[-1])
+    if not isinstance(node.operation, Attention) or not _elements(node.output):
+        return 0
+    length = example(node.extras["length"]) if length is None else length
+    seen = length - np.arange(example(node.inputs[0].shape[1])) * node.operation.causal
+    return 4 * _elements(node.output) * float(seen.clip(0, example(node.extras.get("window", length))).mean())
+
+
+def arithmetic_of(chip: Target, nodes: Sequence[Node]) -> str:
+    """The kind of operation that the nodes' products can be done in."""
+    formats = [node.operation.format for node in nodes if isinstance(node.operation, Matmul)]
+    caches = [node.inputs[1].dtype for node in nodes if isinstance(node.operation, Attention) and chip.is_gpu]
+    exact = all(node.options.precision == "exact" for node in nodes)
+    return _arithmetic(chip, formats + [DENSE.get(dtype, Q8_0) for dtype in caches], "exact" if exact else None)
+
+
 def cost_of_call(call: Call, inputs: Mapping[str, Any], chip: Target) -> Cost:
-    keywords = call.keywords()
-    graph, returned = call.entry.op.graph(target=chip, **keywords)
+    graph, returned = call.entry.op.graph(target=chip, **call.keywords())
     results = [tensor for tensor in flatten(returned) if tensor is not None and tensor.source.argument is None]
     moved = sum(value.nbytes * _share_used(call, name, inputs) for name, value in inputs.items())
-    operations, formats = 0.0, [call.format_of(a) for a in call.arguments.values() if a.kind == "weight"]
-    for node in graph.nodes:
-        if isinstance(node.operation, Matmul):
-            operations += 2 * _elements(node.output) * example(node.inputs[0].shape[-1])
-            formats.append(node.operation.format)
-        elif isinstance(node.operation, Attention):
-            tokens, length = example(node.inputs[0].shape[1]), example(node.inputs[1].shape[1])
-            length = int(np.max(inputs.get("length", length)))
-            seen = length - np.arange(tokens) * node.operation.causal
-            operations += 4 * _elements(node.output) * float(seen.clip(0, keywords.get("window", length)).mean())
-            formats += [call.format_of(a) for a in call.arguments.values() if a.kind == "cache" and chip.is_gpu]
+    length = int(np.max(inputs["length"])) if "length" in inputs else None
+    operations = float(sum(operations_of(node, length) for node in graph.nodes))
     written = sum(_elements(tensor) * tensor.dtype.size for tensor in results)
-    return Cost(moved + written, operations, _arithmetic(chip, formats, call.precision))
+    return Cost(moved + written, operations, arithmetic_of(chip, graph.nodes))
 
 
 def cost_of_step(model: Model, sequences: int, tokens: int, keys: float) -> Cost | None:

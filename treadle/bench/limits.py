@@ -87,6 +87,11 @@ def measure_limits(device: Device, kinds: Iterable[str] | None = None) -> dict[s
     }
 
 
+def flush_caches(device: Device) -> None:
+    """Reads more than the last-level cache holds. On a GPU it returns while the device is still busy with that."""
+    _trials(device, READ)[0][0]()
+
+
 def prepare_limits(device: Device) -> None:
     for kind in kinds_of(device):
         _trials(device, kind)

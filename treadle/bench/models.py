@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from treadle.bench.costs import cost_of_step
+from treadle.bench.profiles import Profile, profile
 from treadle.bench.report import TOKENS_PER_SECOND, Row
 from treadle.errors import InputError, TreadleError
+from treadle.models.batch import Sampling, chunk_size
 from treadle.models.model import Model
+from treadle.runtime import Array
 from treadle.runtime.timing import SPIN_SECONDS, typical
 from treadle.suite.judge import WrongResult
 
@@ -83,6 +87,23 @@ class ModelBench:
         first = time.perf_counter()
         tokens += steps
         return time.perf_counter() - first if self.task.generate else first - start, np.array(tokens)
+
+    def profile(self) -> Profile:
+        """Of the first step of decode, or of the last chunk of the prompt."""
+        model, task = self.model, self.task
+        arguments: tuple[Any, ...]
+        with model._batch(task.batch, task.prompt + task.generate) as batch:
+            if task.generate:
+                next(batch.generate(list(self.prompts), 1, Sampling(), np.zeros(task.batch, np.int64)))
+                step, arguments = model.steps.decode, (batch.state, batch.memory, batch.visible(task.prompt + 1), None)
+            else:
+                list(batch.read(0, self.prompts[0], "last"))
+                size = chunk_size(model.device.target.is_gpu)
+                places = np.arange((task.prompt - 1) // size * size, task.prompt)
+                chunk = np.stack([self.prompts[0, places], places, places, np.full(len(places), task.prompt)])
+                step = model.steps.read
+                arguments = (Array.of(chunk, model.device), batch.memory, 0, batch.visible(task.prompt), "last")
+            return replace(profile(step, *arguments, precision=model.precision), name=str(task))
 
     def measure(self, rounds: int = 3, between: Callable[[], object] = lambda: None) -> Row:
         """A CPU's peers take turns with us. A GPU is not shared, so its peers run once."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.bench.formulas import IN_NUMPY, IN_ONNX, IN_TORCH, WAITS_FOR_DEVICE, has_formula
 from treadle.bench.limits import is_simulated, rotation_bytes
 from treadle.manifest import Call
 from treadle.motifs.formats import Weight
@@ -21,30 +22,6 @@ from treadle.runtime import Device
 
 MOST_COPIES = 256
 _FOUR_BIT, _GROUP = ("q4_0", "q4_1", "q4_k", "iq4_nl", "iq4_xs", "mxfp4"), 32
-_MODES = {"add": "add", "sub": "subtract", "mul": "multiply", "max_op": "maximum"}
-
-#: Each takes the library, then the op's arguments. A call with any other argument has no such peer.
-IN_NUMPY: dict[str, Any] = {
-    "matmul": lambda _, x, w: x @ w.T,
-    "matmul_residual": lambda _, x, w, residual: x @ w.T + residual,
-    "rms_norm": lambda np, x, gain=1, eps=1e-6: x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * gain,
-    "pointwise": lambda library, mode, x, y: getattr(library, _MODES[mode])(x, y),
-    "argmax": lambda _, logits: logits.argmax(-1),
-}
-IN_TORCH: dict[str, Any] = {
-    **IN_NUMPY,
-    "matmul": lambda torch, x, w, bias=None: torch.nn.functional.linear(x, w, bias),
-    "matmul_residual": lambda torch, x, w, residual: torch.addmm(residual, x, w.T),
-    "gated_matmul": lambda torch, x, gate, up: torch.nn.functional.silu(x @ gate.T) * (x @ up.T),
-    "rms_norm": lambda torch, x, gain=None, eps=1e-6: torch.nn.functional.rms_norm(x, x.shape[-1:], gain, eps),
-    "add_rms_norm": lambda torch, x, skip, gain=None, eps=1e-6: (
-        torch.nn.functional.rms_norm(total := x + skip, x.shape[-1:], gain, eps),
-        total,
-    ),
-    "attention": lambda torch, q, k, v, causal=False: torch.nn.functional.scaled_dot_product_attention(
-        q, k, v, is_causal=causal and q.shape[2] > 1, enable_gqa=True
-    ),
-}
 
 
 @dataclass(frozen=True)
@@ -59,25 +36,40 @@ def copies_for(device: Device, size: float) -> int:
     return min(max(math.ceil(rotation_bytes(device) / max(size, 1)), 2), MOST_COPIES)
 
 
-def _rotation(device: Device, function: Callable[..., Any], make: Callable[[], dict[str, Any]]) -> Rotation:
+@dataclass(frozen=True)
+class _Method:
+    device: Device
+    #: One plain call on one set of data, in place of a rotation that a GPU replays as a graph.
+    eager: bool
+
+    def copies(self, size: float) -> int:
+        return 1 if self.eager else copies_for(self.device, size)
+
+
+def _rotation(method: _Method, function: Callable[..., Any], make: Callable[[], dict[str, Any]]) -> Rotation:
     first = make()
     results = function(**first)
     held = [*first.values(), *(results if isinstance(results, tuple) else [results])]
-    sets = [first, *(make() for _ in range(copies_for(device, sum(getattr(x, "nbytes", 0) for x in held)) - 1))]
+    sets = [first, *(make() for _ in range(method.copies(sum(getattr(x, "nbytes", 0) for x in held)) - 1))]
     return Rotation(lambda: [function(**arguments) for arguments in sets], len(sets))
 
 
-def _floats(value: Any) -> Any:
-    return value.dequantize() if isinstance(value, Weight) else value.astype(np.float32)
+def _plain(value: Any) -> Any:
+    """Floats as f32, and indices as the int64 that every library takes."""
+    if isinstance(value, Weight):
+        return value.dequantize()
+    return value.astype(
+        np.int64 if value.dtype == np.int32 else value.dtype if value.dtype.kind in "iub" else np.float32
+    )
 
 
-def _numpy(function: Callable[..., Any], keywords: Mapping[str, Any], device: Device) -> Rotation:
-    arrays = {name: _floats(value) for name, value in keywords.items() if isinstance(value, Weight | np.ndarray)}
-    return _rotation(device, partial(function, np), lambda: {**keywords, **{n: x.copy() for n, x in arrays.items()}})
+def _numpy(function: Callable[..., Any], keywords: Mapping[str, Any], method: _Method) -> Rotation:
+    arrays = {name: _plain(value) for name, value in keywords.items() if isinstance(value, Weight | np.ndarray)}
+    return _rotation(method, partial(function, np), lambda: {**keywords, **{n: x.copy() for n, x in arrays.items()}})
 
 
 def _torch(
-    device: Device, function: Callable[..., Any], keywords: Mapping[str, Any], within: AbstractContextManager[Any]
+    method: _Method, function: Callable[..., Any], keywords: Mapping[str, Any], within: AbstractContextManager[Any]
 ) -> Rotation:
     """On a GPU the calls are replayed as a graph, as ours are."""
     torch = import_module("torch")
@@ -86,8 +78,8 @@ def _torch(
         return {name: value.clone() if torch.is_tensor(value) else value for name, value in keywords.items()}
 
     with within:
-        rotation = _rotation(device, function, make)
-        if device.is_host:
+        rotation = _rotation(method, function, make)
+        if method.device.is_host or method.eager:
             return rotation
         torch.cuda.synchronize()
         graph = torch.cuda.CUDAGraph()
@@ -102,35 +94,36 @@ def _place(device: Device) -> str:
 
 
 def _torch_floats(
-    function: Callable[..., Any], keywords: Mapping[str, Any], device: Device, dtype: str, backend: str | None
+    function: Callable[..., Any], keywords: Mapping[str, Any], method: _Method, dtype: str, backend: str | None
 ) -> Rotation:
     torch = import_module("torch")
     kind = getattr(torch, {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}[dtype])
     given = dict(keywords)
     for name, value in keywords.items():
         if isinstance(value, Weight | np.ndarray):
-            tensor = torch.tensor(_floats(value), device=_place(device)).to(kind)
+            tensor = torch.tensor(_plain(value), device=_place(method.device))
+            tensor = tensor.to(kind) if tensor.is_floating_point() else tensor
             given[name] = tensor.transpose(0, 1)[None].contiguous() if "q" in keywords else tensor
     attention = import_module("torch.nn.attention")
     within = attention.sdpa_kernel(getattr(attention.SDPBackend, backend)) if backend else nullcontext()
-    return _torch(device, partial(function, torch), given, within)
+    return _torch(method, partial(function, torch), given, within)
 
 
-def _torch_int4(device: Device, m: int, n: int, k: int) -> Rotation:
+def _torch_int4(method: _Method, m: int, n: int, k: int) -> Rotation:
     """Random weights of the same shape, in PyTorch's own 4-bit layout."""
-    torch, place = import_module("torch"), _place(device)
+    torch, place = import_module("torch"), _place(method.device)
     given = {
         "x": torch.randn(m, k, dtype=torch.bfloat16, device=place),
         "w": torch._convert_weight_to_int4pack(torch.randint(0, 255, (n, k // 2), dtype=torch.uint8, device=place), 8),
         "scales": torch.randn(k // _GROUP, n, 2, dtype=torch.bfloat16, device=place),
     }
-    return _torch(device, lambda x, w, scales: torch._weight_int4pack_mm(x, w, _GROUP, scales), given, nullcontext())
+    return _torch(method, lambda x, w, scales: torch._weight_int4pack_mm(x, w, _GROUP, scales), given, nullcontext())
 
 
-def _onnxruntime(device: Device, m: int, n: int, k: int) -> Rotation:
+def _onnxruntime(method: _Method, m: int, n: int, k: int) -> Rotation:
     """MatMulNBits with int8 activations, on random weights of the same shape: a node for each copy."""
-    onnx, runtime, random = import_module("onnx"), import_module("onnxruntime"), np.random.default_rng(0)
-    helper, copies = onnx.helper, copies_for(device, n * k * 5 // 8 + 4 * m * (n + k))
+    onnx, random = import_module("onnx"), np.random.default_rng(0)
+    helper, copies = onnx.helper, method.copies(n * k * 5 // 8 + 4 * m * (n + k))
     settings = {"domain": "com.microsoft", "K": k, "N": n, "bits": 4, "block_size": _GROUP, "accuracy_level": 4}
     nodes, weights, results, feeds = [], [], [], {}
     for copy in range(copies):
@@ -145,10 +138,30 @@ def _onnxruntime(device: Device, m: int, n: int, k: int) -> Rotation:
     model = helper.make_model(
         helper.make_graph(nodes, "peer", inputs, results, weights), ir_version=10, opset_imports=sets
     )
+    session = _session(model, method.device)
+    return Rotation(lambda: session.run(None, feeds), copies)
+
+
+def _session(model: Any, device: Device) -> Any:
+    runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = device.target.processors
-    session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return Rotation(lambda: session.run(None, feeds), copies)
+    return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _onnxruntime_floats(nodes: Callable[..., str], keywords: Mapping[str, Any], device: Device) -> Rotation:
+    """Weights are initialisers, which onnxruntime packs ahead as we do."""
+    onnx, heading = import_module("onnx"), '<ir_version: 10, opset_import: ["": 23]>'
+    model = import_module("onnx.parser").parse_model(f"{heading} peer () => (result) {{ {nodes(None, **keywords)} }}")
+    feeds = {name: _plain(value) for name, value in keywords.items() if isinstance(value, np.ndarray)}
+    for name, value in keywords.items():
+        if isinstance(value, Weight):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(_plain(value), name))
+        elif name in feeds:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(feeds[name].dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, value.shape))
+    session = _session(model, device)
+    return Rotation(lambda: session.run(None, feeds), 1)
 
 
 def _taking(function: Callable[..., Any] | None, keywords: Mapping[str, Any]) -> Callable[..., Any] | None:
@@ -158,12 +171,15 @@ def _taking(function: Callable[..., Any] | None, keywords: Mapping[str, Any]) ->
         return None
 
 
-def peers_of(call: Call, inputs: Mapping[str, Any], device: Device) -> Iterator[tuple[str, Callable[[], Rotation]]]:
+def peers_of(
+    call: Call, inputs: Mapping[str, Any], device: Device, eager: bool = False
+) -> Iterator[tuple[str, Callable[[], Rotation]]]:
     """Each peer's name, and what prepares it. One without our weight format takes the weights as floats."""
+    method = _Method(device, eager)
     module, _, op = call.entry.table.source.partition(":")
     keywords = call.keywords(lambda name, _: inputs[name])
     keywords = {name: value for name, value in keywords.items() if name not in ("route", "precision")}
-    if module != "treadle.ops" or is_simulated(device) or keywords.get("mode", "add") not in _MODES:
+    if module != "treadle.ops" or is_simulated(device) or not has_formula(op, keywords):
         return
     if op == "attention" and (
         call.format == "q8_0" or ("causal" in keywords and len(inputs["q"]) not in (1, len(inputs["k"])))
@@ -172,9 +188,14 @@ def peers_of(call: Call, inputs: Mapping[str, Any], device: Device) -> Iterator[
     four_bit = op == "matmul" and call.format in _FOUR_BIT and len(keywords) == 2
     sizes = (len(inputs["x"]), *inputs["w"].shape) if four_bit else ()
     if device.is_host and (function := _taking(IN_NUMPY.get(op), keywords)):
-        yield "numpy f32", partial(_numpy, function, keywords, device)
-    if device.is_host and four_bit and find_spec("onnx") and find_spec("onnxruntime"):
-        yield "onnxruntime", partial(_onnxruntime, device, *sizes)
+        yield "numpy f32", partial(_numpy, function, keywords, method)
+    if device.is_host and find_spec("onnx") and find_spec("onnxruntime"):
+        if four_bit:
+            yield "onnxruntime", partial(_onnxruntime, method, *sizes)
+        elif eager and (function := _taking(IN_ONNX.get(op), keywords)):
+            yield "onnxruntime f32", partial(_onnxruntime_floats, function, keywords, device)
+    if op in WAITS_FOR_DEVICE and not (device.is_host or eager):
+        return
     if not (function := _taking(IN_TORCH.get(op), keywords)) or not find_spec("torch"):
         return
     torch = import_module("torch")
@@ -188,9 +209,9 @@ def peers_of(call: Call, inputs: Mapping[str, Any], device: Device) -> Iterator[
     if call.format and call.format != "array" and (device.is_host or call.format != dtype):
         dtype = "f32" if device.is_host else "f16"
     backends: Mapping[str, str | None] = {f"torch {dtype}": None}
-    if op == "attention" and not device.is_host and dtype != "f32":
+    if op == "attention" and not (device.is_host or eager) and dtype != "f32":
         backends = {"torch cudnn": "CUDNN_ATTENTION", "torch flash": "FLASH_ATTENTION"}
     for name, backend in backends.items():
-        yield name, partial(_torch_floats, function, keywords, device, dtype, backend)
-    if four_bit and not device.is_host and sizes[0] <= 64:
-        yield "torch int4", partial(_torch_int4, device, *sizes)
+        yield name, partial(_torch_floats, function, keywords, method, dtype, backend)
+    if four_bit and not device.is_host and sizes[0] <= 64 and sizes[1] % 8 == sizes[2] % 128 == 0:
+        yield "torch int4", partial(_torch_int4, method, *sizes)

@@ -57,6 +57,10 @@ class Row:
         """The one that it comes closest to."""
         return max(self.shares, key=self.shares.__getitem__, default=None)
 
+    @property
+    def share_text(self) -> str:
+        return f"{self.shares[self.limit]:4.0%} {self.limit}" if self.limit else ""
+
     def ahead_of(self, other: float) -> float:
         assert self.value is not None
         return self.value / other if self.unit == TOKENS_PER_SECOND else other / max(self.value, 1e-9)
@@ -72,22 +76,23 @@ class Row:
     def __str__(self) -> str:
         if self.value is None:
             return f"{self.name:<49} FAILED: {self.error}"
-        share = f"{self.shares[self.limit]:4.0%} {self.limit}" if self.limit else ""
-        bar = "" if self.bar is None else f"{_figure(self.bar):>10} {'met' if self.met else 'MISSED'}"
-        peers = ", ".join(f"{name} {_figure(own)} ({self.ahead_of(own):.2f}x)" for name, own in self.peers.items())
+        bar = "" if self.bar is None else f"{figure_text(self.bar):>10} {'met' if self.met else 'MISSED'}"
+        peers = ", ".join(f"{name} {figure_text(own)} ({self.ahead_of(own):.2f}x)" for name, own in self.peers.items())
         remarks = "; ".join(filter(None, [peers, *self.notes]))
-        return f"{self.name:<49} {_figure(self.value):>10} {self.unit:<9}{share:<12}{bar:<18}{remarks}".rstrip()
+        figure = f"{figure_text(self.value):>10} {self.unit:<9}"
+        return f"{self.name:<49} {figure}{self.share_text:<12}{bar:<18}{remarks}".rstrip()
 
 
-def _figure(value: float) -> str:
+def figure_text(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def as_json(machine: str, limits: Mapping[str, float], rows: Sequence[Row]) -> str:
-    def described(row: Row) -> dict[str, object]:
-        ratios = {name: row.ahead_of(own) for name, own in row.peers.items()}
-        return asdict(row) | {"share": row.limit and row.shares[row.limit], "ratios": ratios, "met": row.met}
+def described(row: Row) -> dict[str, object]:
+    ratios = {name: row.ahead_of(own) for name, own in row.peers.items()}
+    return asdict(row) | {"share": row.limit and row.shares[row.limit], "ratios": ratios, "met": row.met}
 
+
+def as_json(machine: str, limits: Mapping[str, float], rows: Sequence[Row]) -> str:
     report = {"version": VERSION, "device": machine, "limits": limits, "rows": list(map(described, rows))}
     return json.dumps(report, indent=2)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from importlib.util import find_spec
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from treadle.cli import options
+from treadle.cli import options, plots
 from treadle.errors import InputError
 
 #: Each is an op, its sizes, and the format of its weights or cache.
@@ -19,7 +19,6 @@ _DEFAULT_SET = [
     ("rms_norm", {"m": 512}, None),
     ("attention", {"s": 4096}, "f16"),
 ]
-_PLOTS = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -43,7 +42,8 @@ def bench(
     llama_cpp: Annotated[Path | None, Option(metavar="DIR", help="A folder with llama-bench, as the peer.")] = None,
     device: Annotated[str | None, Option(metavar="D", help="Default: the first GPU, or else the CPU.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
+    plot: plots.Plot = None,
+    profile: Annotated[bool, Option("--profile", help="Time each launch of the op, or of the model's steps.")] = False,
 ) -> None:
     """Check an op or a model, then print its speed, its share of this machine's limit, and each peer's speed."""
     of_op = {"m": m, "n": n, "k": k, "size": size or None, "weight": weight, "dtype": dtype, "route": family}
@@ -52,7 +52,7 @@ def bench(
     if op and model:
         raise InputError("give an OP or --model, not both")
     options.only_with("an OP", op, **of_op)
-    options.only_with("an OP or --model", op or model, precision=precision)
+    options.only_with("an OP or --model", op or model, precision=precision, profile=profile or None)
     options.only_with("--model", model, **of_model, llama_cpp=llama_cpp)
     if prompt == generate == 0:
         raise InputError("--prompt and --generate are both 0, so there is nothing to time")
@@ -60,12 +60,11 @@ def bench(
         raise InputError("--depth and --batch apply to decode, and --generate is 0")
     if llama_cpp and quantize:
         raise InputError("llama.cpp would time the file's own format: leave out --quantize, or quantise the file")
-    if plot and (plot.suffix.lower() not in _PLOTS or not plot.parent.is_dir() or plot.is_dir()):
-        raise InputError(f"--plot {plot} must be a {', '.join(_PLOTS)} file in a folder that exists")
-    if plot and not find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib: pip install 'treadle[plot]'")
+    if profile and (plot or llama_cpp):
+        raise InputError("--profile times no peer and draws no chart: leave out --llama-cpp and --plot")
+    plots.check_plot(plot)
 
-    from treadle.bench import report
+    from treadle.bench import profiles, report
     from treadle.bench.calls import CallBench
     from treadle.bench.limits import describe_limits, is_simulated, measure_limits
     from treadle.bench.llama_cpp import LlamaCpp
@@ -81,23 +80,27 @@ def bench(
         prefill = Task(512 if prompt is None else prompt)
         decode = Task(depth or 1, 128 if generate is None else generate, batch or 1)
         tasks = [prefill] * (prompt != 0) + [decode] * (generate != 0)
-        measured = (bench.measure() for bench in [ModelBench(loaded, task, peers) for task in tasks])
+        benches: Iterable[ModelBench | CallBench] = [ModelBench(loaded, task, peers) for task in tasks]
     elif op:
         call = describe_call(
             op, options.dimensions(size, m=m, n=n, k=k), weight, dtype, variant, family, precision, manifest
         )
-        measured = (bench.measure() for bench in [CallBench(call, chosen)])
+        benches = [CallBench(call, chosen, with_peers=not profile)]
     elif is_simulated(chosen):
         raise InputError("the default set is too large for the simulator: name an OP, with small sizes")
     else:
-        measured = (CallBench(describe_call(*each), chosen).measure() for each in _DEFAULT_SET)
+        benches = (CallBench(describe_call(*each), chosen) for each in _DEFAULT_SET)
+    if profile:
+        made = [bench.profile() for bench in benches]
+        print(profiles.as_json(made) if as_json else "\n\n".join(map(str, made)))
+        return
     limits, rows = measure_limits(chosen), []
     if not as_json:
         print(f"{chosen.description}\nlimits: {describe_limits(limits)}\n{report.HEADING.replace('bar', '   ')}")
-    for row in measured:
-        rows.append(row.against(limits))
+    for bench in benches:
+        rows.append(bench.measure().against(limits))
         if not as_json:
-            print(row, flush=True)
+            print(rows[-1], flush=True)
     if as_json:
         print(report.as_json(chosen.description, limits, rows))
     if plot:

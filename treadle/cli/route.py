@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from treadle.cli import options
+from treadle.cli import options, plots
 
 
 def route(
@@ -23,8 +23,10 @@ def route(
     manifest: options.ManifestFile = None,
     routes: options.RoutesFile = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    plot: plots.Plot = None,
 ) -> None:
-    """Print the route that an op takes, and why each other one lost."""
+    """Print the route that an op takes, and why each other one lost. --plot draws the routes for every M."""
+    plots.check_plot(plot)
     from treadle.manifest.questions import describe_call, route_of
 
     call = describe_call(
@@ -32,4 +34,8 @@ def route(
     )
     with options.tuned_routes(routes):
         chosen = route_of(call, target)
+        if plot:
+            from treadle.bench.route_maps import RouteMap
+
+            RouteMap(call, target).plot(plot)
     print(json.dumps(chosen.as_json(), indent=2) if as_json else chosen.explain())

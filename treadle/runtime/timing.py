@@ -29,24 +29,36 @@ def typical(device: Device, seconds: Sequence[float]) -> float:
     return statistics.median(seconds) if isinstance(device, Gpu) else min(seconds)
 
 
-def _sample(device: Device, work: Work, repeats: int) -> float:
+def seconds_of_each(device: Device, works: Sequence[Work]) -> list[float]:
+    """Runs the works once, in order."""
+    return device.seconds_of_each(works) if isinstance(device, Gpu) else list(map(wall_seconds, works))
+
+
+def _sample(device: Device, work: Work, repeats: int, by_wall: bool) -> float:
     def repeated() -> None:
         for _ in range(repeats):
             work()
+        if by_wall:
+            device.synchronize()
 
     work()  # It wakes a CPU's threads, and keeps a GPU busy while the timed launches are queued.
-    return (device.seconds(repeated) if isinstance(device, Gpu) else wall_seconds(repeated)) / repeats
+    if by_wall:
+        device.synchronize()
+    return (wall_seconds(repeated) if by_wall else seconds_of_each(device, [repeated])[0]) / repeats
 
 
-def interleaved_seconds(device: Device, works: Sequence[Work], rounds: int = 5) -> list[float]:
-    """The time of one call of each work. They take turns, so that a change in the machine's load meets them all."""
+def interleaved_seconds(device: Device, works: Sequence[Work], rounds: int = 5, by_wall: bool = False) -> list[float]:
+    """The time of one call of each work. They take turns, so that a change in the machine's load meets them all.
+
+    With `by_wall`, a GPU's time is the host's, from an idle device to an idle device.
+    """
     span = _GPU_SPAN if isinstance(device, Gpu) else _CPU_SPAN
-    repeats = [math.ceil(span / max(_sample(device, work, 1), 1e-6)) for work in works]
+    repeats = [math.ceil(span / max(_sample(device, work, 1, by_wall), 1e-6)) for work in works]
     samples: list[list[float]] = [[] for _ in works]
     for _ in range(rounds):
         for work, count, own in zip(works, repeats, samples):
             if device.is_host and len(works) > 1:
                 time.sleep(SPIN_SECONDS)
-            own.append(_sample(device, work, count))
+            own.append(_sample(device, work, count, by_wall))
     device.synchronize()
     return [typical(device, own) for own in samples]
