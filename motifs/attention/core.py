@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import InputError
@@ -80,9 +80,9 @@ class Attention(Core):
         def splits(arguments: Arguments) -> Splits:
             return Splits(problem.size, arguments.address(partials), arguments.variable(setting.splits), together)
 
-        scene = self.scene(
-            node, arguments, splits(arguments) if setting.splits > 1 else arguments.sinks(finish.nodes, size)
-        )
+        merges = len(route.kernels) > 1
+        scene = self.scene(node, arguments, splits(arguments) if merges else arguments.sinks(finish.nodes, size))
+        scene = scene if merges else replace(scene, cluster=setting.splits)
         schedule: Schedule
         if setting.tiling is not None:
             kind = PipelinedAttention if setting.tiling.producers else MatrixAttention
@@ -98,7 +98,7 @@ class Attention(Core):
             sequences * ceil_div(tokens * problem.group, setting.rows) * (kv_heads * setting.splits),
             "attention",
         )
-        if setting.splits > 1:
+        if merges:
             arguments = plan.arguments(group)
             launch_map(
                 arguments,

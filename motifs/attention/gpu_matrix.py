@@ -33,6 +33,7 @@ from treadle.lang import (
 )
 from treadle.lang.rings import Ring
 from treadle.lang.tiles import PANEL, Tile
+from treadle.motifs.attention.clustered import ClusterMerge
 from treadle.motifs.attention.products import WarpgroupProducts, WaveProducts
 from treadle.motifs.attention.scene import Scene, Work, begin
 from treadle.motifs.attention.softmax import Partials
@@ -82,6 +83,7 @@ class MatrixAttention:
         scene, tiling = self.scene, self.tiling
         rows, step_keys = tiling.waves_m * WAVE_ROWS, tiling.waves_k * tiling.keys
         wave_k, first_row = wave_index() // tiling.waves_m, wave_index() % tiling.waves_m * WAVE_ROWS
+        merge = ClusterMerge(scene, rows) if scene.cluster > 1 else None
         work = begin(scene, rows, step_keys, tiling.early_keys)
         with borrowed_shared():
             products = (WarpgroupProducts if tiling.warpgroups else WaveProducts)(self.dtype, scene.size, tiling.keys)
@@ -106,7 +108,8 @@ class MatrixAttention:
         memory = shared(f32, tiling.waves_k * rows * partials.pitch)
         own.store(partials, memory + (wave_k * rows + first_row) * partials.pitch)
         barrier()
-        work.deliver_merged(partials, memory, tiling.waves_k, rows, 0, thread_index(), self.threads)
+        pieces = work.merged(partials, memory, tiling.waves_k, rows, 0, thread_index(), self.threads)
+        work.deliver_pieces(merge(work, pieces) if merge else pieces, 0)
 
     def sweep_keys(self, ring: Ring, own: WaveRows, products: WaveProducts, queries: Tile, wave_k: Index) -> None:
         """Asynchronous products add one step's values while the softmax works on the next step's scores."""

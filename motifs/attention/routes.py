@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from treadle.lang import DType, Target, bf16, f16, f32, ring_bytes, u8
 from treadle.lang.tiles import PANEL
+from treadle.motifs.attention.clustered import MOST_IN_CLUSTER
 from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, AttentionTiling
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
@@ -151,6 +152,14 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     return _fitted(problem, AttentionTiling(4, 1, keys, 2, warpgroups, 1 + is_small)), 8 if warpgroups else 4
 
 
+def _clustered(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
+    if not problem.target.has("send") or not _suits_matrix_units(problem) or problem.size > 128:
+        raise Refusal("it needs Hopper's clusters, and heads of up to 128 that suit the matrix units")
+    if (problem.splits or 0) > MOST_IN_CLUSTER:
+        raise Refusal(f"a cluster has at most {MOST_IN_CLUSTER} blocks")
+    return _skinny(problem)
+
+
 def _offers(choose: Choice, split: bool) -> Callable[[AttentionProblem], list[Offer]]:
     def offers(problem: AttentionProblem) -> list[Offer]:
         target, (setting, share) = problem.target, choose(problem)
@@ -160,6 +169,8 @@ def _offers(choose: Choice, split: bool) -> Callable[[AttentionProblem], list[Of
         places = target.processors
         wanted = (places if target.is_gpu else 4 * places) // blocks
         splits = problem.splits or (min(wanted, problem.keys // 128, MOST_SPLITS) if split else 1)
+        if choose is _clustered and not problem.splits:
+            splits = 1 << max(min(wanted, problem.keys // setting.keys, 8), 1).bit_length() - 1
         if split and splits < 2:
             raise Refusal("there are enough blocks, or too few keys, without splitting")
         elements = 2 * problem.keys * problem.size / splits
@@ -195,6 +206,7 @@ ATTENTION: RouteTable[AttentionProblem] = RouteTable(
             Edge(f"split_{name}", "queries", "split partials", _offers(choose, True), name)
             for name, choose in _FAMILIES.items()
         ),
+        Edge("cluster_skinny", "queries", "published", _offers(_clustered, True), "skinny"),
         Edge("merge", "split partials", "published", lambda problem: [Offer(problem.target.launch_seconds)]),
     ],
 )

@@ -7,7 +7,7 @@ Logits are in units of log 2, so that each weight is one `exp2`.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from treadle.graph import Cursor, Strided, Term, grain_of
@@ -68,6 +68,8 @@ class Scene:
     causal: bool
     #: Where results go: the output's sinks, or with split keys, partial results for a merge.
     output: tuple[Term, ...] | Splits
+    #: Splits that are one cluster, and merge their results themselves.
+    cluster: int = 1
 
     @property
     def group(self) -> int:
@@ -96,7 +98,7 @@ class Work:
     def __init__(self, scene: Scene, rows: int, key_step: int, as_hint: bool = False) -> None:
         """With `as_hint`, it may be made before the wait for the previous launch, and serves only to prefetch."""
         self.scene, self.tokens = scene, parameter(scene.tokens).to(i32)
-        splits = parameter(scene.output.count).to(i32) if isinstance(scene.output, Splits) else 1
+        splits = parameter(scene.output.count).to(i32) if isinstance(scene.output, Splits) else scene.cluster
         tiles, block = (self.tokens * scene.group + rows - 1) // rows, block_index()
         self.split, block = block % splits, block // splits
         if target().is_gpu:  # Blocks start in order, so the tiles with the most keys go first.
@@ -185,21 +187,41 @@ class Work:
     def is_on_an_edge(self, first: Value, keys: int) -> Value:
         return (first < self.common[0]) | (first + keys > self.common[1])
 
+    def merged(
+        self, partials: Partials, memory: Pointer, parts: int, rows: int, first: Index, me: Value, threads: int
+    ) -> Iterator[tuple[Value, Partial]]:
+        """Some threads merge `parts` partial results for each of the rows from `first`, a numbered piece at a time."""
+        lanes, across = self.pieces
+        for item in loop(me, self.existing(rows, first) * across, threads):
+            row, column = item // across, item % across * lanes
+            own = [partials.load(memory + (part * rows + row) * partials.pitch, column, lanes) for part in range(parts)]
+            yield item, Partial.merged(own)
+
+    @property
+    def pieces(self) -> tuple[int, int]:
+        """The lanes of a piece of a row, and how many a row has."""
+        lanes = self.scene.lanes(target().lanes)
+        return lanes, self.scene.size // lanes
+
+    def existing(self, rows: int, first: Index) -> Value:
+        return smaller(self.tokens * self.scene.group - self.first_row - first, rows)
+
+    def deliver_pieces(self, pieces: Iterable[tuple[Value, Partial]], first: Index) -> None:
+        lanes, across = self.pieces
+        for item, partial in pieces:
+            self.deliver(self.query(first + item // across), item % across * lanes, partial)
+
     def deliver_merged(
         self, partials: Partials, memory: Pointer, parts: int, rows: int, first: Index, me: Value, threads: int
     ) -> None:
-        """Some threads merge `parts` partial results for each of the rows from `first`, and deliver them."""
-        lanes = self.scene.lanes(target().lanes)
-        across = self.scene.size // lanes
-        for item in loop(me, rows * across, threads):
-            row, column = item // across, item % across * lanes
-            own = [partials.load(memory + (part * rows + row) * partials.pitch, column, lanes) for part in range(parts)]
-            self.deliver(self.query(first + row), column, Partial.merged(own))
+        self.deliver_pieces(self.merged(partials, memory, parts, rows, first, me, threads), first)
 
     def deliver(self, query: Query, column: Index, partial: Partial) -> None:
         scene = self.scene
         if scene.sink_logits is not None:
-            logit = select(self.split == 0, scene.sink_logits.load(query.head).to(f32) * LOG2_E, -math.inf)
+            logit = select(
+                (self.split == 0) | (scene.cluster > 1), scene.sink_logits.load(query.head).to(f32) * LOG2_E, -math.inf
+            )
             partial = partial.with_logit(logit)
         row = (self.batch.to(i64) * self.tokens + query.token) * scene.heads + query.head
         with when(query.exists):

@@ -65,28 +65,35 @@ class Turn(RowKernel):
                 self.destination.store(Cursor(top + row, left + column, self.along), values)
 
 
-def _launch(arguments: Arguments, tensor: Tensor, origin: Origin, result: Tensor) -> None:
+def _launch(arguments: Arguments, tensor: Tensor, origin: Origin, after: Origin) -> Tensor:
     target, rows, columns = arguments.plan.target, product(tensor.shape[:-1]), int(tensor.shape[-1])
+    if after.turned:
+        result = arguments.plan.scratch(tensor.dtype, columns, *tensor.shape[:-1])
+        sink = Apply(Store(), (arguments.operand(result, rows), turned_term(arguments, tensor)), tensor.dtype)
+        launch_map(arguments, (sink,), columns, rows, core="combine")
+        return result.transpose(*range(1, tensor.ndim), 0)
+    result = arguments.plan.scratch(tensor.dtype, *tensor.shape)
     destination = arguments.operand(result, columns)
     if not origin.turned:
         sink = Apply(Store(), (destination, arguments.term(tensor, columns)), tensor.dtype)
-        return launch_map(arguments, (sink,), rows, columns, core="combine")
+        launch_map(arguments, (sink,), rows, columns, core="combine")
+        return result
     widest = 16 // tensor.dtype.size if target.is_gpu else target.lanes
     down = next(lanes for lanes in (16, 8, 4, 2, 1) if lanes <= widest and tensor.shape[-2] % lanes == 0)
     sizes = arguments.variable(rows), columns, down, math.gcd(widest, columns), _THREADS if target.is_gpu else 1
     schedule = Turn(turned_term(arguments, tensor), destination, *sizes)
     arguments.launch(schedule, ceil_div(rows, _SIDE) * ceil_div(columns, _SIDE), "combine")
+    return result
 
 
-def combine(group: Group, plan: Lowering, operands: Sequence[tuple[Tensor, Origin]]) -> list[Tensor]:
-    """Dense copies of the operands."""
+def combine(group: Group, plan: Lowering, operands: Sequence[tuple[Tensor, Origin, Origin]]) -> list[Tensor]:
+    """Dense copies of the operands. Each comes with its origin, and the one that its copy is to have."""
     results: list[Tensor] = []
-    for tensor, origin in operands:
+    for operand in operands:
         arguments = plan.arguments(group)
         if results:
             arguments.values.update(plan.launches[-1].arguments)  # New names then differ from the other's.
-        results.append(plan.scratch(tensor.dtype, *tensor.shape))
-        _launch(arguments, tensor, origin, results[-1])
+        results.append(_launch(arguments, *operand))
         if len(results) > 1:
             share_launch(arguments)
     return results

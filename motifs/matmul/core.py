@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InputError
@@ -15,7 +15,6 @@ from treadle.graph import (
     IndexCheck,
     Lowering,
     Node,
-    Operand,
     Tensor,
     apply,
     current_graph,
@@ -29,9 +28,10 @@ from treadle.motifs.formats import DENSE, Dense, Format, Weight
 from treadle.motifs.formats.arrangement import Halves, InOrder, Paired
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
+from treadle.motifs.matmul.boxed import can_box
 from treadle.motifs.matmul.launches import Launches
 from treadle.motifs.matmul.operand_routes import GEMM
-from treadle.motifs.matmul.origins import Origin, is_elementwise, origin_of
+from treadle.motifs.matmul.origins import Origin, is_elementwise, origin_of, stored
 from treadle.motifs.matmul.problem import MOST_TOKENS, MatmulProblem
 from treadle.motifs.matmul.routes import MATMUL
 from treadle.motifs.rope import Partner
@@ -78,23 +78,25 @@ class Matmul(Core):
         x, exact = first.inputs[0], first.options.precision == "exact"
         tokens = self.tokens(x)
         chosen, probe = len(self.shape) == 3, plan.arguments(group)
-        copies = [self.copies(probe, tensor) for tensor in first.inputs[: 1 + self.plain]]
-        problem = MatmulProblem(
-            plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, chosen, copies[0], all(copies[1:])
-        )
         origins = origin_of(x, group), origin_of(first.inputs[1], group) if self.plain else Origin()
-        is_open = origins[0].turned or origins[1] != Origin()
-        return replace(problem, origins=origins if is_open else problem.origins, even=self.batched)
+        origins = origins if origins[0].turned or origins[1] != Origin() else (Origin(), Origin())
+        x_copies = (self.batched or not chosen) and _copies(probe, x, origins[0], self.batched)
+        weights_copy = not self.plain or _copies(probe, first.inputs[1], origins[1], True)
+        return MatmulProblem(
+            plan.target, tokens, tuple(shapes), x.dtype, exact, self.plain, chosen, x_copies, weights_copy, origins,
+            self.batched,
+        )  # fmt: skip
 
     def tokens(self, x: Tensor) -> int:
         rows, shares = (x.shape[-2], self.shape[0]) if self.batched else (product(x.shape[:-1]), 1)
         return shares * size_class(rows, MOST_TOKENS)
 
-    def copies(self, probe: Arguments, tensor: Tensor) -> bool:
-        if not probe.plan.target.has("warpgroup_multiply") or tensor.dtype.bits != 16 or self.shape[-1] % 8:
-            return False
-        term = probe.term(tensor, self.shape[-1])
-        return isinstance(term, Operand) and term.columns == ((0, 1),) and term.alignment == 16
+
+def _copies(probe: Arguments, operand: Tensor, origin: Origin, stacked: bool) -> bool:
+    tensor = stored(operand, origin)
+    is_stored = tensor.source.node not in probe.group.nodes and not tensor.source.counts
+    is_narrow = probe.plan.target.has("copy_box") and tensor.dtype.bits <= 16
+    return is_narrow and is_stored and can_box(probe, tensor, stacked, origin.turned)
 
 
 def route_for(problem: MatmulProblem, group: Group) -> Route:

@@ -1,40 +1,40 @@
-"""Hopper's matmul for 16-bit weights, which need no decoding and go straight from shared memory to the matrix unit.
+"""Hopper's matmul for operands of 16 or 8 bits, which need no decoding and go from memory to the matrix unit as boxes.
 
-Blocks are persistent. Producer waves copy both operands into a ring, and are already fetching the next tile while
-the other waves finish this one. An input that is in memory in the weights' type is read where it lies.
+Blocks are persistent. One thread asks the copy engine for each operand, and is already fetching the next tile while
+the other waves finish this one. The blocks of a cluster work on neighbouring tiles, and fetch what they share once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
-from treadle.graph import Operand
 from treadle.lang import (
-    DType,
+    BoxRing,
     Index,
     Pointer,
-    ProducedRing,
-    Tile,
     Value,
     Variable,
+    as_value,
     await_predecessor,
     block_index,
-    constant,
+    copy_box,
+    f16,
     f32,
     i32,
+    join,
+    join_cluster,
     lane_index,
     loop,
     otherwise,
     parameter,
     pointer,
-    run,
-    select,
+    prefetch_map,
+    release_successor,
     shared,
     smaller,
     target,
-    thread_index,
     variable,
     warpgroup,
     wave_barrier,
@@ -42,51 +42,74 @@ from treadle.lang import (
     when,
     zeros,
 )
-from treadle.lang.tiles import PANEL
 from treadle.motifs.formats.layout import TILE_ROWS
-from treadle.motifs.matmul.product import Epilogue, Product, Share, in_neighbourhoods
-from treadle.motifs.matmul.stages import PreparedStages
+from treadle.motifs.matmul.boxed import PANEL_BYTES, Boxed
+from treadle.motifs.matmul.product import Epilogue, Product, in_neighbourhoods
+from treadle.motifs.matmul.stretches import Rounds, Streamed, Stretch
 
 WAVE_TOKENS = 16
-#: The bytes of a block's first weights that are prefetched while the previous launch runs.
-_EARLY_BYTES = 96 << 10
 
 
 @dataclass(frozen=True)
 class DenseTiling:
-    #: A tile: slots by bands of weights.
+    #: A block's tile: slots by bands of weights.
     tokens: int
     bands: int
+    #: The ring's slots, and the panels in each.
     slots: int
-    #: The columns in a step.
-    depth: int = PANEL
-    producers = 4
+    panels: int = 1
+    #: A cluster's blocks: along the tokens, and along the bands.
+    tall: int = 1
+    wide: int = 1
+    #: With two, a block leaves room for one of the next launch, which then fetches its first weights early.
+    residency: int = 1
+    stream_k: bool = False
 
     @property
     def rows(self) -> int:
         return self.bands * TILE_ROWS
 
     @property
+    def blocks(self) -> int:
+        return self.tall * self.wide
+
+    @property
     def consumers(self) -> int:
-        """Waves that multiply. They come in fours, and with few tokens the spare ones repeat the first's work."""
+        """Waves that multiply. They come in fours, and with few tokens the spare ones take weights for tokens."""
         return max(self.tokens // WAVE_TOKENS, 4)
+
+    @property
+    def is_heavy(self) -> bool:
+        """The consumers need more than an equal share of the registers, which only four waves together can give."""
+        return self.consumers > 4 and self.rows >= 128 and self.residency == 1
 
     @property
     def chunk(self) -> int:
         """The rows whose sums a wave passes through shared memory at a time."""
-        return next(size for size in (64, 48, 32, 16) if self.rows % size == 0)
+        return next(size for size in (64, 48, 32, 16) if self.rows % size == 0 and size * self.residency <= 64)
 
     @property
     def step_bytes(self) -> int:
-        return 2 * self.depth * (self.tokens + self.rows)
+        return PANEL_BYTES * self.panels * (self.tokens + self.rows)
 
     @property
     def staging_bytes(self) -> int:
         return 4 * self.tokens * (self.chunk + 4)
 
     def __str__(self) -> str:
-        waves = f"{self.consumers}+{self.producers} waves"
-        return f"{self.rows}x{self.tokens} persistent, {waves}, {self.slots} slots of {self.depth}"
+        notes = f", clusters of {self.wide}x{self.tall}" * (self.blocks > 1) + ", two resident" * (self.residency > 1)
+        how = "stream-K" if self.stream_k else "persistent"
+        return f"{self.rows}x{self.tokens} {how}, {self.slots} slots of {self.panels}{notes}"
+
+
+class Job(NamedTuple):
+    """A stretch of a cluster's tile: which of slots and of rows that is, its matrix, and its used slots."""
+
+    stretch: Stretch
+    tile: Value
+    block: Value
+    matrix: Index
+    used: Value
 
 
 @dataclass(frozen=True)
@@ -94,139 +117,176 @@ class DenseMatmul:
     name: str
     product: Product
     tiling: DenseTiling
-    dtype: DType
-    x: Operand | PreparedStages
-    #: The parameters that count the tiles of slots, and the blocks.
+    #: The input, each segment's weights, and the steps along them.
+    x: Boxed
+    weights: tuple[Boxed, ...]
+    steps: int
+    #: Parameters: the counts of the tiles of slots and of the clusters, the rows' factors, and stream-K's memory.
     tiles: str
-    blocks: str
-    residency = 1
+    clusters: str
+    factors: str | None
+    workspace: tuple[str, ...]
 
     @property
     def threads(self) -> int:
-        return 32 * (self.tiling.consumers + self.tiling.producers)
+        return 32 * (self.tiling.consumers + (4 if self.tiling.is_heavy else 2))
 
     @property
-    def columns(self) -> int:
-        return self.product.segments[0].shape.columns
+    def residency(self) -> int:
+        return self.tiling.residency
 
     def body(self) -> None:
-        tiling, steps = self.tiling, -(-self.columns // self.tiling.depth)
-        ring, taken = ProducedRing(tiling.step_bytes, tiling.slots, tiling.producers), variable(0)
+        tiling, role = self.tiling, wave_index() - self.tiling.consumers
+        join_cluster(tiling.blocks)
+        release_successor()
+        with when(role == 0):
+            for operand in (self.x, *self.weights):
+                prefetch_map(operand.name)
+        ring, rounds = BoxRing(tiling.step_bytes, tiling.slots, 2, tiling.consumers), self.rounds()
         staging = shared(f32, tiling.staging_bytes // 4)
-        if self.product.tokens.known_early:
-            with when(parameter(self.tiles) == 1):  # With more, arithmetic sets the pace and this only delays it.
-                self.prefetch_first_weights()
-        await_predecessor()
-        with when(wave_index() >= tiling.consumers):
-            self.keep_registers(88)
-            for tile, block, matrix, used in self.work():
-                for share in self.product.each_format(block, tiling.bands, matrix):
-                    for step in loop(steps):
-                        ring.produce(taken + step, partial(self.pieces, share, tile, used, step))
-                taken += steps
-            ring.finish(taken.get())
+        with when(role >= 0):
+            if tiling.is_heavy:
+                warpgroup.keep_registers(40)
+            for fetcher, is_input in enumerate((False, True)):
+                with when((role == fetcher) & (lane_index() == 0)):
+                    self.produce(ring, rounds, is_input)
         with otherwise():
-            self.keep_registers(208)
-            for tile, block, _, used in self.work():
-                sums = variable(zeros(f32, tiling.rows // 2))
-                for step in loop(steps):
-                    data = ring.acquire(taken + step)
-                    self.multiply(sums, data, step, 0)
-                    with when(step > 0):
-                        ring.release(taken + step - 1)
-                    self.multiply(sums, data, step, tiling.depth // 2)
-                warpgroup.wait()
-                taken += steps
-                ring.release(taken - 1)
-                self.finish(warpgroup.held(sums.get()), staging, tile, block, used)
+            if tiling.is_heavy:
+                warpgroup.keep_registers(232)
+            await_predecessor()
+            taken = variable(0)
+            for job in self.jobs(rounds):
+                self.epilogues(job, 0, tiling.bands, staging, Epilogue.prefetch)
+                sums = self.multiply(ring, taken.get(), job.stretch.end - job.stretch.first)
+                taken += job.stretch.end - job.stretch.first
+                wave, waves = block_index() % tiling.blocks * tiling.consumers + wave_index(), tiling.consumers
+                with when(self.own_slots(job)[1] > 0), rounds.completed(job.stretch, sums, wave, waves * tiling.blocks):
+                    self.finish(sums.get(), staging, job)
+        ring.close()
 
-    def keep_registers(self, count: int) -> None:
-        if self.threads == 384 and self.tiling.rows > 192:
-            warpgroup.keep_registers(count)
+    @property
+    def places(self) -> tuple[Value, Value]:
+        """This block's place in its cluster, along the tokens and along the bands."""
+        rank = block_index() % self.tiling.blocks
+        return rank % self.tiling.tall, rank // self.tiling.tall
 
-    def work(self) -> Iterator[tuple[Value, Value, Index, Value]]:
-        """This block's tiles: of slots and of rows, their matrix, and how many slots are used."""
-        tiles, blocks = parameter(self.tiles).to(i32), self.product.starts(self.tiling.bands)[-1]
-        for item in loop(block_index(), tiles * blocks, parameter(self.blocks).to(i32)):
-            tile, block = in_neighbourhoods(item, tiles, blocks, 16)
-            matrix, used = self.product.tokens.tile(tile, self.tiling.tokens)
+    @property
+    def bands_each(self) -> int:
+        return self.tiling.bands * self.tiling.wide
+
+    def rounds(self) -> Rounds:
+        items = parameter(self.tiles).to(i32) * self.product.starts(self.bands_each)[-1]
+        sizes = items, self.steps, block_index() // self.tiling.blocks, parameter(self.clusters).to(i32)
+        return Streamed(*sizes, *self.workspace) if self.workspace else Rounds(*sizes)
+
+    def jobs(self, rounds: Rounds) -> Iterator[Job]:
+        tiles, blocks = parameter(self.tiles).to(i32), self.product.starts(self.bands_each)[-1]
+        for stretch in rounds.stretches():
+            tile, block = in_neighbourhoods(stretch.item, tiles, blocks, 16 // self.tiling.tall)
+            matrix, used = self.product.tokens.tile(tile, self.tiling.tokens * self.tiling.tall)
             with when(used > 0):
-                yield tile, block, matrix, used
+                yield Job(stretch, tile, block, matrix, used)
 
-    def weights_at(self, share: Share, row: Index, column: Index) -> Pointer:
-        return share.strips.piece(smaller(share.index * self.tiling.rows + row, share.bands * TILE_ROWS - 1), column)
+    def produce(self, ring: BoxRing, rounds: Rounds, is_input: bool) -> None:
+        """A slot holds the input's panels, and then those of the weights."""
+        tiling, (down, across), taken = self.tiling, self.places, variable(0)
+        if is_input or not self.product.is_early:
+            await_predecessor()
 
-    def prefetch_first_weights(self) -> None:
-        rows = self.tiling.rows
-        for share in self.product.each_format(block_index(), self.tiling.bands, 0):
-            for item in loop(thread_index(), min(_EARLY_BYTES // 128, rows * self.columns // PANEL), self.threads):
-                self.weights_at(share, item % rows, item // rows * PANEL).prefetch()
+        def fetch(operand: Boxed, job: Job, first: Index, matrix: Index) -> None:
+            size, start = operand.rows * PANEL_BYTES, 0 if is_input else tiling.panels * tiling.tokens * PANEL_BYTES
+            sharing = [down + tiling.tall * i if is_input else across * tiling.tall + i for i in range(operand.parts)]
+            blocks = sum(as_value(1) << block for block in sharing) if operand.parts > 1 else None
+            for step in loop(job.stretch.first, job.stretch.end):
+                with ring.fill(taken + step - job.stretch.first, tiling.panels * size) as (buffer, signal):
+                    for panel in range(tiling.panels):
+                        boxes = operand.boxes(first, step * tiling.panels + panel, matrix, across if is_input else down)
+                        for corner, offset in boxes:
+                            copy_box(operand.name, corner, buffer + (start + panel * size + offset), signal, blocks)
 
-    def pieces(
-        self, share: Share, tile: Value, used: Value, step: Value, buffer: Pointer
-    ) -> Iterator[tuple[Pointer, Pointer]]:
-        """A step is a tile of weights and then one of the input. Rows past the last repeat it."""
-        tiling, member = self.tiling, thread_index() - 32 * self.tiling.consumers
-        weights, inputs = self.operands(buffer)
-        own_row, place, together = member // 8, member % 8 * 8, 4 * tiling.producers
-        for panel in range(tiling.depth // PANEL):
-            column = step * tiling.depth + panel * PANEL + place
-            column = smaller(column, self.columns - 8) if self.columns % tiling.depth else column
-            for first in range(0, tiling.rows, together):
-                yield weights.at(own_row, place, first, panel), self.weights_at(share, own_row + first, column)
-            for first in range(0, tiling.tokens, together):
-                if isinstance(self.x, PreparedStages):
-                    source = self.x.order.address(self.x.stage(tile, column // PANEL), own_row + first, column % PANEL)
-                else:
-                    slot = tile * tiling.tokens + smaller(own_row + first, used - 1)
-                    source = self.x.address(self.product.tokens.row(slot)) + column
-                yield inputs.at(own_row, place, first, panel), source
+        for job in self.jobs(rounds):
+            if not is_input:
+                segments = self.product.each_segment(job.block, self.bands_each)
+                for (_, index), operand in zip(segments, self.weights, strict=True):
+                    fetch(operand, job, (index * tiling.wide + across) * tiling.rows, job.matrix)
+            elif self.x.order == "stages":
+                fetch(self.x, job, down * tiling.tokens, job.tile)
+            else:
+                first = self.product.tokens.first_in_matrix(job.tile, tiling.tokens * tiling.tall)
+                fetch(self.x, job, first + down * tiling.tokens, job.matrix)
+            taken += job.stretch.end - job.stretch.first
 
-    def operands(self, buffer: Pointer) -> tuple[Tile, Tile]:
-        tiling, start = self.tiling, buffer.cast(self.dtype)
-        return Tile(start, tiling.rows), Tile(start + tiling.rows * tiling.depth, tiling.tokens)
+    def multiply(self, ring: BoxRing, taken: Value, steps: Index) -> Variable:
+        tiling, x, weights = self.tiling, self.x, self.weights[0]
+        kinds, turned = (x.kind, weights.kind), (x.order == "turned", weights.order == "turned")
+        sums = variable(zeros(i32 if x.kind == "int8" else f32, tiling.rows // 2))
 
-    def multiply(self, sums: Variable, data: Pointer, step: Value, first: int) -> None:
-        """Starts on half a step, and waits for the half before it. So one's operands load while the other runs."""
-        weights, inputs = self.operands(data)
-        row, side = (
-            (thread_index() // 32 * WAVE_TOKENS + lane_index() % 16) % self.tiling.tokens,
-            lane_index() // 16 * 8,
-        )
-        batch = []
-        for depth in range(first, first + self.tiling.depth // 2, 16):
-            operand = run(
-                target().records["load_matrices"](False),
-                inputs.at(row, depth % PANEL + side, 0, depth // PANEL).address,
-            )
-            if self.columns % self.tiling.depth:  # Columns past the last repeat earlier ones, which must not count.
-                operand = select(
-                    step * self.tiling.depth + depth + constant([0, 0, 8, 8], i32) < self.columns, operand, 0
+        def operands(data: Pointer, row: int) -> list[tuple[Value, Value]]:
+            return [
+                (
+                    x.descriptor(data + panel * tiling.tokens * PANEL_BYTES, wave_index() // 4 * 64, depth),
+                    weights.descriptor(
+                        data + (tiling.panels * tiling.tokens + panel * tiling.rows) * PANEL_BYTES, row, depth
+                    ),
                 )
-            batch.append((operand.view(self.dtype), weights.descriptor(0, depth)))
-        sums.set(warpgroup.multiply(sums.get(), batch))
-        warpgroup.wait(1)
+                for panel in range(tiling.panels)
+                for depth in range(4)
+            ]
 
-    def finish(self, sums: Value, staging: Pointer, tile: Value, block: Value, used: Value) -> None:
-        """Each wave passes its sums through its own shared memory, a chunk at a time."""
-        tiling, matrix, first = self.tiling, target().matrices[self.dtype], wave_index() * WAVE_TOKENS
-        own, pitch, slot = staging + first * (tiling.chunk + 4), tiling.chunk + 4, tile * tiling.tokens + first
-        (row, column), bands = matrix.c(lane_index(), 0), tiling.chunk // TILE_ROWS
+        if x.kind in ("fp8", "bf8"):  # The unit keeps too few bits of a long sum of these, so each step starts anew.
+            lanes = sums.lanes // (1 + (tiling.rows > 128))
+            part = variable(zeros(f32, lanes))
+            for step in loop(steps):
+                data, totals = ring.acquire(taken + step), sums.get().split(lanes)
+                for half, total in enumerate(totals):
+                    part.set(warpgroup.multiply_tiles(part, operands(data, 2 * lanes * half), kinds, turned, False))
+                    warpgroup.wait()
+                    part.set(warpgroup.held(part))
+                    if half == len(totals) - 1:
+                        ring.release(taken + step)
+                    totals[half] = warpgroup.held(total + part)
+                sums.set(join(totals))
+            return sums
+        for step in loop(steps):
+            sums.set(warpgroup.multiply_tiles(sums.get(), operands(ring.acquire(taken + step), 0), kinds, turned))
+            warpgroup.wait(1)
+            with when(step > 0):
+                ring.release(taken + step - 1)
+        warpgroup.wait()
+        ring.release(taken + steps - 1)
+        return variable(warpgroup.held(sums.get()).to(f32))
+
+    def own_slots(self, job: Job) -> tuple[Value, Value]:
+        """This wave's first slot, and how many of its slots are used."""
+        tiling, own = self.tiling, wave_index() * WAVE_TOKENS
+        first = self.places[0] * tiling.tokens + own
+        used = smaller(smaller(job.used - first, tiling.tokens - own), WAVE_TOKENS)
+        return job.tile * (tiling.tokens * tiling.tall) + first, used
+
+    def epilogues(self, job: Job, first: Index, bands: int, sums: Pointer, act: Callable[[Epilogue], None]) -> None:
+        """Acts on this wave's epilogue for some of the block's bands, whose sums are in shared memory."""
+        tiling, (slot, used) = self.tiling, self.own_slots(job)
 
         def read(token: Index, place: Index, lanes: int) -> Value:
-            values = (own + token * pitch + place).load(lanes)
-            scaled = isinstance(self.x, PreparedStages) and self.x.factors
-            return values * pointer(scaled, f32)[slot + token] if scaled else values
+            values = (sums + token * (tiling.chunk + 4) + place).load(lanes)
+            return values * pointer(self.factors, f32)[slot + token] if self.factors else values
 
-        with when(first < used):
-            for chunk in loop(tiling.rows // tiling.chunk):
-                for number, values in enumerate(sums.split(tiling.chunk // 2)):
-                    with when(chunk == number):
-                        for place, pair in enumerate(values.split(2)):
-                            (own + row * pitch + column + (place % 2 * 8 * pitch + place // 2 * 8)).store(pair)
-                wave_barrier()
-                for segment, index in self.product.each_segment(block, tiling.bands):
-                    band, mine = index * tiling.bands + chunk * bands, smaller(used - first, WAVE_TOKENS)
-                    with when(band < segment.bands):
-                        Epilogue(segment, self.product.tokens, band, bands, slot, mine, read, 8).run(2, by_wave=True)
-                wave_barrier()
+        for segment, index in self.product.each_segment(job.block, self.bands_each):
+            band = (index * tiling.wide + self.places[1]) * tiling.bands + first
+            with when(band < segment.bands):
+                act(Epilogue(segment, self.product.tokens, band, bands, slot, used, read, 8, by_wave=True))
+
+    def finish(self, sums: Value, staging: Pointer, job: Job) -> None:
+        """Each wave passes its sums through its own shared memory, a chunk at a time."""
+        tiling, pitch = self.tiling, self.tiling.chunk + 4
+        own, (row, column) = staging + wave_index() * (WAVE_TOKENS * pitch), target().matrices[f16].c(lane_index(), 0)
+        bands, batch = tiling.chunk // TILE_ROWS, min(tiling.chunk // TILE_ROWS, 4 if tiling.rows <= 128 else 2)
+        for chunk in loop(tiling.rows // tiling.chunk):
+            for number, values in enumerate(sums.split(tiling.chunk // 2)):
+                with when(chunk == number):
+                    for place, pair in enumerate(values.split(2)):
+                        (own + row * pitch + column + (place % 2 * 8 * pitch + place // 2 * 8)).store(pair)
+                    warpgroup.held(pair)  # LLVM would otherwise share the stores, and move every sum to feed them.
+            wave_barrier()
+            self.epilogues(job, chunk * bands, bands, own, lambda epilogue: epilogue.run(batch))
+            wave_barrier()

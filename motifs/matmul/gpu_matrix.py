@@ -7,16 +7,21 @@ works on whole runs of a row whatever the matrix unit's layout is.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
+from functools import reduce
 
 from treadle.lang import (
+    Inbox,
     Index,
     Pointer,
     Value,
+    as_value,
     await_predecessor,
     barrier,
     block_index,
     borrowed_shared,
+    clamp,
     f32,
     i32,
     i64,
@@ -53,6 +58,8 @@ class MatrixTiling:
     weight_slots: int
     #: With two, a block leaves room for one of the next launch, which then fetches its first weights early.
     residency: int = 1
+    #: The splits are one cluster, and send each other their sums. Otherwise those meet in global memory.
+    clustered: bool = False
 
     @property
     def rows(self) -> int:
@@ -63,8 +70,17 @@ class MatrixTiling:
         """The padding spreads a wave's sums over the banks."""
         return self.rows + 4
 
+    @property
+    def share(self) -> int:
+        """The slots that a block finishes."""
+        return -(-self.tokens // self.splits) if self.clustered else self.tokens
+
+    @property
+    def inbox(self) -> int:
+        return self.splits * self.share * self.rows * self.clustered
+
     def __str__(self) -> str:
-        split = f", {self.splits} splits" * (self.splits > 1)
+        split = f", {self.splits} splits{' in a cluster' * self.clustered}" * (self.splits > 1)
         return (
             f"{self.rows}x{self.tokens} by {self.multiplier}, {self.waves_n}x{self.waves_k} waves{split}, "
             f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)}"
@@ -92,6 +108,7 @@ class MatrixMatmul:
         blocks = product.starts(each)[-1]
         tile, place = in_neighbourhoods(block_index(), parameter(self.tiles).to(i32), blocks * tiling.splits)
         block, split = place // tiling.splits, place % tiling.splits
+        inbox = Inbox(tiling.splits, tiling.inbox) if tiling.clustered else None
         if not product.is_early:
             await_predecessor()
         matrix, used = product.tokens.tile(tile, tiling.tokens)
@@ -108,19 +125,20 @@ class MatrixMatmul:
                 parts = [(first + wave * tiling.tokens * tiling.pitch).load(lanes) for wave in range(tiling.waves_k)]
                 return sum(parts[1:], parts[0])
 
-            last, total = (
-                (True, own) if self.partials is None else self.meet(own, tile * blocks + block, split, used, factors)
-            )
+            first, last, total = split * (tiling.share * tiling.clustered), as_value(True), own
+            if inbox:
+                total = self.trade(own, inbox, split, used)
+            elif self.partials:
+                last, total = self.meet(own, tile * blocks + block, split, used, factors)
 
             def read(slot: Index, row: Index, lanes: int) -> Value:
-                return total(slot, row, lanes) * (factors + row).load(lanes) * factors[tiling.rows + slot]
+                return total(slot, row, lanes) * (factors + row).load(lanes) * factors[tiling.rows + first + slot]
 
             with when(last):
-                batch = min(max(tiling.tokens * tiling.rows // (8 * self.threads), 1), 4)
+                batch = min(max(tiling.share * tiling.rows // (8 * self.threads), 1), 4)
+                slots = tile * tiling.tokens + first, smaller(used - first, tiling.share)
                 for segment, index in product.each_segment(block, each):
-                    Epilogue(segment, product.tokens, index * each, each, tile * tiling.tokens, used, read, 4).run(
-                        batch
-                    )
+                    Epilogue(segment, product.tokens, index * each, each, *slots, read, 4).run(batch)
 
     def multiply(self, multiplier: Multiplier, share: Share, tile: Value, split: Value, factors: Pointer) -> None:
         tiling, prepared, source = self.tiling, self.activations, share.strips
@@ -192,6 +210,21 @@ class MatrixMatmul:
         barrier()
         return sums
 
+    def trade(self, own: ReadSums, inbox: Inbox, split: Value, used: Value) -> ReadSums:
+        """Each split gets every split's sums of its own share of the slots."""
+        tiling, size = self.tiling, self.tiling.share * self.tiling.rows
+        for item in loop(4 * thread_index(), used * tiling.rows, 4 * self.threads):
+            inbox.send(item // size, split * size + item % size, own(item // tiling.rows, item % tiling.rows, 4))
+        mine = clamp(used - split * tiling.share, 0, tiling.share)
+        return self.summed(inbox.receive(mine * (tiling.splits * tiling.rows)), size)
+
+    def summed(self, parts: Pointer, size: int) -> ReadSums:
+        def total(slot: Index, row: Index, lanes: int) -> Value:
+            first = parts + slot * self.tiling.rows + row
+            return reduce(operator.add, ((first + split * size).load(lanes) for split in range(self.tiling.splits)))
+
+        return total
+
     def meet(self, own: ReadSums, work: Value, split: Value, used: Value, factors: Pointer) -> tuple[Value, ReadSums]:
         """Each split leaves its sums in memory. The last to arrive adds them, always in the same order."""
         tiling, size = self.tiling, self.tiling.tokens * self.tiling.rows
@@ -204,9 +237,4 @@ class MatrixMatmul:
         with when(thread_index() == 0):
             arrivals.store((pointer(self.activations.counters[0], i32) + work).atomic_add(1))
         barrier()
-
-        def total(slot: Index, row: Index, lanes: int) -> Value:
-            parts = [(partials + slot * tiling.rows + row + other * size).load(lanes) for other in range(tiling.splits)]
-            return sum(parts[1:], parts[0])
-
-        return arrivals.load() == tiling.splits - 1, total
+        return arrivals.load() == tiling.splits - 1, self.summed(partials, size)

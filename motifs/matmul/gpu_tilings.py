@@ -71,7 +71,7 @@ def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | 
     """Gives the rings the shared memory that there is; None if it is too little."""
     target, waves = problem.target, tiling.waves_n * tiling.waves_k
     room, turns = (
-        target.shared_bytes // tiling.residency - 4 * (tiling.rows + tiling.tokens) - 2048,
+        target.shared_bytes // tiling.residency - 4 * (tiling.rows + tiling.tokens + tiling.inbox) - 2048,
         matrix_turns(problem, tiling),
     )
     if 4 * tiling.waves_k * tiling.tokens * tiling.pitch > room:
@@ -105,7 +105,8 @@ def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
     memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
     looping = (sum((rounds * part) ** 3 for part in (multiplying, widening, loading, serial)) + memory**3) ** (1 / 3)
     sums = tiling.rows * min(tiling.tokens, problem.tokens)
-    finishing = 0.2e-6 + 0.02e-9 * sums + (0.9e-6 + 0.1e-9 * sums * tiling.splits) * (tiling.splits > 1)
+    meeting = 0.3e-6 + 0.1e-9 * sums if tiling.clustered else 0.9e-6 + 0.1e-9 * sums * tiling.splits
+    finishing = 0.2e-6 + 0.02e-9 * sums + meeting * (tiling.splits > 1)
     return target.launch_seconds + looping + rounds * finishing
 
 
@@ -144,6 +145,8 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
             )
             if (matrix_turns(problem, tiling) * (splits - 1)) * waves_k < problem.steps and waves_k <= problem.steps:
                 yield tiling
+                if splits > 1 and target.has("send") and (splits == 2 or residency == 2):
+                    yield replace(tiling, clustered=True)
 
 
 def matrix(problem: MatmulProblem, skinny: bool) -> list[Offer]:

@@ -5,26 +5,42 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from treadle.graph import Arguments, Extent, Finish, Group, Lowering, Tensor, Term, ceil_div, least, product
+from treadle.graph import (
+    Apply,
+    Arguments,
+    Extent,
+    Finish,
+    Group,
+    Lowering,
+    Store,
+    Tensor,
+    Term,
+    ceil_div,
+    least,
+    product,
+)
+from treadle.graph.terms import Scalar
 from treadle.lang import f16, f32, i32, u8
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.formats.weight import Packing
 from treadle.motifs.matmul import gpu_tilings
+from treadle.motifs.matmul.boxed import Boxed, box_array, box_packed, box_stages
 from treadle.motifs.matmul.combine import combine
 from treadle.motifs.matmul.cpu import CpuMatmul, CpuTiling
+from treadle.motifs.matmul.dense_tilings import most_clusters, steps_of
 from treadle.motifs.matmul.forms import FloatRows
-from treadle.motifs.matmul.gpu_dense import DenseMatmul, DenseTiling
+from treadle.motifs.matmul.gpu_dense import WAVE_TOKENS, DenseMatmul, DenseTiling
 from treadle.motifs.matmul.gpu_matrix import MatrixMatmul, MatrixTiling
 from treadle.motifs.matmul.gpu_vector import VectorMatmul, VectorTiling
 from treadle.motifs.matmul.multipliers import MULTIPLIERS, StageOrder
 from treadle.motifs.matmul.operand_routes import COMBINE, after_combining, moved
-from treadle.motifs.matmul.origins import turned_term
+from treadle.motifs.matmul.origins import Origin, stored, turned_term
 from treadle.motifs.matmul.prepare import Destination, Input, Prepare, PreparedRows
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.motifs.matmul.product import Product, Segment
 from treadle.motifs.matmul.stages import PreparedStages
 from treadle.motifs.matmul.tokens import BatchedTokens, ChosenTokens, Sort, SortedTokens, Tokens
-from treadle.motifs.rows.core import team_for
+from treadle.motifs.rows.core import launch_map, team_for
 from treadle.routing import Route
 
 
@@ -36,6 +52,7 @@ class Launches:
         self.weight = first.inputs[1] if problem.plain else None
         self.rows = product(self.x.shape[:-1])
         self.slots = self.tiling.slots if isinstance(self.tiling, CpuTiling) else getattr(self.tiling, "tokens", 1)
+        self.slots *= getattr(self.tiling, "tall", 1)
         self.tiles = ceil_div(self.rows, self.slots)
         if problem.even:
             self.tiles = problem.matrices * ceil_div(self.x.shape[-2], self.slots)
@@ -68,11 +85,13 @@ class Launches:
 
     def combine(self) -> None:
         """From here on, the operands are the pass's copies, and the route is what follows it."""
-        moves = moved(self.problem)
-        operands = zip((self.x, self.weight), self.problem.origins, moves)
-        made = combine(self.group, self.plan, [(x, origin) for x, origin, move in operands if move and x is not None])
+        moves, after = moved(self.problem), after_combining(self.problem)
+        operands = zip((self.x, self.weight), self.problem.origins, after.origins, moves)
+        made = combine(
+            self.group, self.plan, [(x, old, new) for x, old, new, move in operands if move and x is not None]
+        )
         self.x, self.weight = made[0] if moves[0] else self.x, made[-1] if moves[1] else self.weight
-        self.problem, self.route = after_combining(self.problem), replace(self.route, kernels=self.route.kernels[1:])
+        self.problem, self.route = after, replace(self.route, kernels=self.route.kernels[1:])
 
     def sort(self, ids: Tensor) -> None:
         """Each matrix that is used leaves at most one tile partly filled."""
@@ -150,7 +169,7 @@ class Launches:
         return rows
 
     def prepared_stages(
-        self, multiplier: str, columns: int, counters: int = 0
+        self, multiplier: str, columns: int, counters: int = 0, swizzled: bool = True
     ) -> Callable[[Arguments], PreparedStages]:
         problem, dtype, slots = self.problem, self.problem.operand_type, self.tiles * self.slots
         memory, factors = self.plan.scratch(dtype, slots, columns), self.plan.scratch(f32, slots)
@@ -158,7 +177,7 @@ class Launches:
 
         def stages(arguments: Arguments) -> PreparedStages:
             return PreparedStages(
-                StageOrder(dtype, *MULTIPLIERS[multiplier][1:]),
+                StageOrder(dtype, *MULTIPLIERS[multiplier][1:], swizzled),
                 self.slots,
                 problem.layouts[0].strip,
                 columns,
@@ -171,26 +190,51 @@ class Launches:
         return stages
 
     def dense(self, tiling: DenseTiling) -> None:
-        problem = self.problem
-        stages = self.prepared_stages("wave", problem.steps * problem.span) if len(self.route.kernels) > 1 else None
-        arguments = self.plan.arguments(self.group)
-        x = stages(arguments) if stages else arguments.operand(self.x, problem.columns)
-        blocks = least(self.tiles * problem.blocks(tiling.bands), problem.target.processors)
-        counts = arguments.variable(self.tiles), arguments.variable(blocks)
-        schedule = DenseMatmul(self.route.family, self.product(arguments), tiling, problem.operand_type, x, *counts)
-        arguments.launch(schedule, blocks, "matmul")
+        problem, plan, is_direct = self.problem, self.plan, len(self.route.kernels) == 1
+        stages = None if is_direct else self.prepared_stages("wave", problem.steps * problem.span, swizzled=False)
+        most, items = most_clusters(problem.target, tiling), self.tiles * problem.blocks(tiling.bands * tiling.wide)
+        clusters = least(items * most if tiling.stream_k else items, most)
+        workspace = self.stream_workspace(tiling, most) if tiling.stream_k else ()
+        arguments = plan.arguments(self.group)
+        work, factors = self.product(arguments), None
+
+        def boxed(tensor: Tensor, origin: Origin, stacked: bool, *tile: int) -> Boxed:
+            kind = origin.codes or tensor.dtype.name
+            return box_array(arguments, stored(tensor, origin), kind, stacked, origin.turned, *tile)
+
+        if stages:
+            prepared, shape = stages(arguments), (self.slots, problem.steps, self.tiles)
+            x = box_stages(arguments, prepared.memory, problem.operand_type.name, shape, tiling.tokens, tiling.wide)
+            factors = prepared.factors
+        else:
+            x = boxed(self.x, problem.origins[0], problem.even, tiling.tokens, tiling.wide)
+        weights = tuple(
+            box_packed(arguments, str(segment.memory), segment.shape, tiling.rows, tiling.tall)
+            if self.weight is None
+            else boxed(self.weight, problem.origins[1], True, tiling.rows, tiling.tall)
+            for segment in work.segments
+        )
+        counts = steps_of(problem, tiling), arguments.variable(self.tiles), arguments.variable(clusters)
+        memory = tuple(map(arguments.address, workspace))
+        schedule = DenseMatmul(self.route.family, work, tiling, x, weights, *counts, factors, memory)
+        arguments.launch(schedule, clusters * tiling.blocks, "matmul")
+
+    def stream_workspace(self, tiling: DenseTiling, clusters: int) -> tuple[Tensor, Tensor]:
+        """Room for stream-K's sums, and its counters, which a launch of their own clears."""
+        waves, arguments = clusters * tiling.blocks * tiling.consumers, self.plan.arguments(self.group)
+        counters = self.plan.scratch(i32, waves)
+        clear = Apply(Store(), (arguments.operand(counters, waves), Scalar(arguments.variable(0))), i32)
+        launch_map(arguments, (clear,), 1, waves, core="clear")
+        return self.plan.scratch(f32, 2 * waves, WAVE_TOKENS, tiling.rows), counters
 
     def matrix(self, tiling: MatrixTiling) -> None:
         problem, plan = self.problem, self.plan
         columns = gpu_tilings.matrix_turns(problem, tiling) * tiling.waves_k * tiling.splits * problem.span
         slots, blocks = self.tiles * tiling.tokens, problem.blocks(tiling.waves_n * tiling.bands)
-        stages = self.prepared_stages(tiling.multiplier, columns, blocks * (tiling.splits > 1))
+        meets = tiling.splits > 1 and not tiling.clustered
+        stages = self.prepared_stages(tiling.multiplier, columns, blocks * meets)
         arguments = plan.arguments(self.group)
-        partials = (
-            arguments.address(plan.scratch(f32, slots, blocks * tiling.splits * tiling.rows))
-            if tiling.splits > 1
-            else None
-        )
+        partials = arguments.address(plan.scratch(f32, slots, blocks * tiling.splits * tiling.rows)) if meets else None
         threads, tiles = tiling.waves_n * tiling.waves_k * problem.target.wave, arguments.variable(self.tiles)
         schedule = MatrixMatmul(
             self.route.family, self.product(arguments), tiling, stages(arguments), tiles, partials, threads

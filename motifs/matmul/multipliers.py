@@ -48,14 +48,15 @@ class StageOrder:
     run: int
     #: (part, place among its 16) -> place among the 64.
     place: Callable[[Any, Any], Any]
+    #: Rows of 16-bit values are swizzled, which spreads a wave's reads over the banks. A box gets that on its way.
+    swizzled: bool = True
 
     @property
     def row_bytes(self) -> int:
         return STAGE_COLUMNS * self.dtype.size
 
     def address(self, stage: Pointer, token: Index, place: Index) -> Pointer:
-        """Rows of 16-bit values are swizzled, which spreads a wave's reads over the banks."""
-        swizzled = place ^ token % 8 * 8 if self.dtype.bits == 16 else place
+        swizzled = place ^ token % 8 * 8 if self.swizzled and self.dtype.bits == 16 else place
         return stage.cast(self.dtype) + (token * STAGE_COLUMNS + swizzled)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
+from treadle.motifs.matmul.gpu_dense import DenseTiling
 from treadle.motifs.matmul.origins import Origin
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.motifs.matmul.routes import MATMUL
@@ -15,22 +16,28 @@ COMBINE = "combine"
 
 def _wants_copies(problem: MatmulProblem) -> bool:
     narrow = not problem.is_quantised and problem.operand_type.bits == 16
-    return narrow and problem.target.has("warpgroup_multiply") and problem.columns % 8 == 0
+    return narrow and problem.target.has("copy_box") and problem.columns % 8 == 0
 
 
 def moved(problem: MatmulProblem) -> tuple[bool, bool]:
     """Whether the pass rewrites the input, and the weights. A CPU's loader is at its best on column-major ones."""
     x, w = problem.origins
-    uncopied = _wants_copies(problem) and not problem.input_copies and problem.input_type is problem.operand_type
-    awkward = (w.turned and problem.target.is_gpu) or (_wants_copies(problem) and not problem.weights_copy)
-    return x.elementwise and (x.turned or uncopied), problem.plain and (w.computed or awkward)
+    if _wants_copies(problem):
+        is_copied = problem.input_copies and not x.codes
+        awkward = not is_copied and (x.turned or problem.input_type is problem.operand_type), not problem.weights_copy
+    else:
+        awkward = x.turned, w.turned and problem.target.is_gpu
+    return x.elementwise and awkward[0], problem.plain and (w.computed or awkward[1])
 
 
 def after_combining(problem: MatmulProblem) -> MatmulProblem:
+    """The pass writes rows, except that weights which can be copied as columns stay columns."""
     (x, w), copies = moved(problem), _wants_copies(problem)
+    stays = copies and problem.origins[1].turned and problem.shapes[0].arrangement.rows % 8 == 0
+    weights = Origin(problem.operand_type.size, turned=True) if stays else Origin()
     return replace(
         problem,
-        origins=(Origin() if x else problem.origins[0], Origin() if w else problem.origins[1]),
+        origins=(Origin() if x else problem.origins[0], weights if w else problem.origins[1]),
         input_copies=copies if x else problem.input_copies,
         weights_copy=copies if w else problem.weights_copy,
     )
@@ -53,6 +60,8 @@ def _in_loader(edge: Edge[MatmulProblem], problem: MatmulProblem) -> list[Offer]
     each = max(w.reads * (8 if w.turned and target.is_gpu else 1) - problem.shapes[0].format.size, 0) * problem.weights
 
     def extra(setting: object) -> float:
+        if isinstance(setting, DenseTiling):
+            return 0
         slots = getattr(setting, "tokens" if target.is_gpu else "slots", 1)
         return (gathering + each * problem.tiles(slots) * bool(edge.family)) / target.bandwidth
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from treadle.graph import Arguments, Core, Group, Map, Tensor, Term, product, same
+from treadle.graph import Arguments, Core, Group, Map, Node, Tensor, Term, product, same
 from treadle.graph.terms import inputs_first
+from treadle.motifs.scaled import BYTE_TYPES
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,11 @@ class Origin:
     turned: bool = False
     #: It needs no whole rows, so a pass may visit its elements in any order.
     elementwise: bool = True
+    #: If it is only 8-bit codes in memory, widened: their type.
+    codes: str = ""
 
     def __str__(self) -> str:
-        return " ".join(["column-major"] * self.turned + [f"made of {self.reads} bytes"] * self.computed)
+        return " ".join(["column-major"] * self.turned + [self.codes or f"made of {self.reads} bytes"] * self.computed)
 
 
 def _made_from(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -37,7 +40,21 @@ def is_elementwise(tensor: Tensor) -> bool:
 
 
 def _is_turned(tensor: Tensor) -> bool:
-    return tensor.ndim > 1 and not any(same(tensor.strides[-1], step) for step in (0, 1)) and tensor.strides[-2] == 1
+    """Comparing a stride with 1 also makes it a constant of the plan, if it is 1."""
+    return tensor.ndim > 1 and not same(tensor.strides[-1], 0) and tensor.strides[-1] != 1 and tensor.strides[-2] == 1
+
+
+def _codes(tensor: Tensor, inside: set[Node]) -> str:
+    node = tensor.source.node
+    if node not in inside or not isinstance(node.operation, Map) or tensor.key != Tensor.of(node.output).key:
+        return ""
+    is_stored = node.inputs[0].source.node not in inside
+    return next((kind for kind, widen in BYTE_TYPES.items() if is_stored and widen is node.operation.function), "")
+
+
+def stored(tensor: Tensor, origin: Origin) -> Tensor:
+    """The operand itself, or its codes."""
+    return _made_from(tensor)[0] if origin.codes else tensor
 
 
 def origin_of(tensor: Tensor, group: Group) -> Origin:
@@ -45,11 +62,12 @@ def origin_of(tensor: Tensor, group: Group) -> Origin:
     steps = list(inputs_first([tensor], lambda step: _made_from(step) if step.source.node in inside else ()))
     if len(steps) > 1 and not is_elementwise(tensor):
         return Origin(elementwise=False)
-    stored = [step for step in steps if step.source.node not in inside]
-    whole = [step for step in stored if not any(same(stride, 0) for stride in step.strides[-2:])]
+    leaves = [step for step in steps if step.source.node not in inside]
+    whole = [step for step in leaves if not any(same(stride, 0) for stride in step.strides[-2:])]
     alike = all(step.ndim == tensor.ndim and all(map(same, step.shape, tensor.shape)) for step in steps)
     turned, computed = alike and 2 * sum(map(_is_turned, whole)) > len(whole), tensor.source.node in inside
-    return Origin(sum(step.dtype.size for step in whole) * (turned or computed), computed, turned)
+    reads = sum(step.dtype.size for step in whole) * (turned or computed)
+    return Origin(reads, computed, turned, codes=_codes(tensor, inside))
 
 
 def turned_term(arguments: Arguments, tensor: Tensor) -> Term:

@@ -23,7 +23,7 @@ class MatmulProblem:
     #: The weight is a plain array, and each row chooses its own matrix of a stack.
     plain: bool
     chosen: bool
-    #: Whether the input, and the weights, are in memory as aligned runs of 16 bytes that can be copied as they are.
+    #: Whether the input, and the weights, are in memory as aligned rows or columns that can be copied as boxes.
     input_copies: bool = False
     weights_copy: bool = True
     #: Where the input and the weights come from, if the route has a say in how they are read.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from treadle.graph import Cursor, Term, grain_of
+from treadle.graph import Cursor, Operand, Term, grain_of, walk
 from treadle.lang import (
     Index,
     Value,
@@ -27,6 +27,7 @@ from treadle.lang import (
     when,
 )
 from treadle.motifs.formats import Dense
+from treadle.motifs.formats.arrangement import InOrder
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.tokens import Tokens
@@ -116,6 +117,8 @@ class Epilogue:
     used: Index
     read: ReadSums
     most_lanes: int
+    #: One wave runs it, and not the whole block.
+    by_wave: bool = False
 
     @property
     def lanes(self) -> int:
@@ -146,9 +149,23 @@ class Epilogue:
             with when(exists):
                 at.run(self.segment.sinks)
 
-    def run(self, batch: int = 1, by_wave: bool = False) -> None:
-        """Each thread of the block, or of one wave, keeps `batch` places in flight."""
-        me, threads = (lane_index(), target().wave) if by_wave else (thread_index(), block_threads())
+    @property
+    def team(self) -> tuple[Value, int]:
+        return (lane_index(), target().wave) if self.by_wave else (thread_index(), block_threads())
+
+    def prefetch(self) -> None:
+        """Asks the cache for the matrices that it reads, such as a residual."""
+        (me, threads), order = self.team, self.segment.shape.arrangement
+        for term in walk(source for sink in self.segment.sinks for source in sink.inputs[1:]):
+            if isinstance(term, Operand) and term.columns == ((0, 1),) and type(order) is InOrder:
+                lines = -(-self.bands * TILE_ROWS * term.dtype.size // 128)
+                for item in loop(me, self.used * lines, threads):
+                    column = self.band * TILE_ROWS + item % lines * (128 // term.dtype.size)
+                    term.address(self.tokens.row(self.slot + item // lines), column).prefetch()
+
+    def run(self, batch: int = 1) -> None:
+        """Each thread keeps `batch` places in flight."""
+        me, threads = self.team
         for first in loop(me, self.used * self.across, threads * batch):
             places = [self.place(first + index * threads, batch > 1) for index in range(batch)]
             for at, _ in places if batch > 1 else ():

@@ -46,6 +46,10 @@ class Tokens:
     def row(self, slot: Index) -> Index:
         return slot
 
+    def first_in_matrix(self, index: Value, size: int) -> Value:
+        """A tile's first row, among the rows of its matrix. Rows that choose their matrices have no such order."""
+        return index * size
+
 
 @dataclass(frozen=True)
 class BatchedTokens(Tokens):
@@ -65,6 +69,9 @@ class BatchedTokens(Tokens):
     def tile(self, index: Value, size: int) -> tuple[Index, Value]:
         (matrix, first), each = self._locate(index), parameter(self.each).to(i32)
         return matrix, select(matrix * each < parameter(self.count), smaller(each - first, size), 0)
+
+    def first_in_matrix(self, index: Value, size: int) -> Value:
+        return self._locate(index)[1]
 
     def row(self, slot: Index) -> Index:
         matrix, first = self._locate(slot // self.size)

@@ -51,12 +51,6 @@ class PackedStrips:
         """A wave asks for a tile."""
         (self.tile(band, step) + smaller(lane_index() * 128, self.layout.tile_bytes - 1)).prefetch()
 
-    def piece(self, row: Index, column: Index) -> Pointer:
-        """Where eight neighbouring 16-bit weights of a dense format lie."""
-        span = self.layout.span  # The part that depends on the row is the same at every step.
-        first = self.tile(row // TILE_ROWS, 0) + 2 * span * (row % TILE_ROWS)
-        return first + (column // span * self.layout.tile_bytes + 2 * (column % span))
-
 
 @dataclass(frozen=True, eq=False)
 class PlainStrips:

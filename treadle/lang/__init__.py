@@ -1,10 +1,12 @@
 """The kernel language: plain Python functions over traced values. See docs/language.md."""
 
 from treadle.lang import warpgroup
+from treadle.lang.boxes import BoxRing, copy_box, prefetch_map
 from treadle.lang.bytewise import ByteSum, byte_bias, look_up, look_up_nibbles
 from treadle.lang.chip import Instruction, Matrix, Target
+from treadle.lang.clusters import Inbox, join_cluster
 from treadle.lang.control import leave, loop, otherwise, repeat, when
-from treadle.lang.ir import Kernel
+from treadle.lang.ir import BoxMap, Kernel
 from treadle.lang.math import (
     ceil,
     clamp,
@@ -43,6 +45,7 @@ from treadle.lang.memory import (
     Pointer,
     as_if_launched,
     borrowed_shared,
+    box_map,
     call,
     choose_pointer,
     parameter,
@@ -61,6 +64,7 @@ from treadle.lang.threads import (
     first_on_this_worker,
     fold,
     lane_index,
+    release_successor,
     shuffle,
     thread_index,
     wave_barrier,

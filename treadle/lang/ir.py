@@ -86,9 +86,32 @@ class Statement:
     otherwise: Block | None = None
 
 
+class BoxMap(NamedTuple):
+    """The words that a launch passes for a map: an array of four axes, and the boxes that are copied from it.
+
+    A box is 128 bytes of each of its rows. Strides are in bytes, and they and the address are multiples of 16.
+    """
+
+    address: Any
+    element_bytes: Any
+    columns: Any
+    rows: Any
+    layers: Any
+    stacks: Any
+    row_stride: Any
+    layer_stride: Any
+    stack_stride: Any
+    box_rows: Any
+    box_layers: Any
+
+    @classmethod
+    def names(cls, name: str) -> list[str]:
+        return [f"{name}.{field}" for field in cls._fields]
+
+
 @dataclass(eq=False)
 class Kernel:
-    """A traced kernel. Each parameter is a 64-bit integer or an address, and is known by its name."""
+    """A traced kernel. Each parameter is a 64-bit integer, an address or a map, and is known by its name."""
 
     name: str
     threads: int
@@ -96,6 +119,8 @@ class Kernel:
     residency: int = 1
     parameters: dict[str, Register] = field(default_factory=dict)
     shared_bytes: int = 0
+    #: The blocks in a cluster.
+    cluster: int = 1
     body: Block = field(default_factory=Block)
 
     def __str__(self) -> str:

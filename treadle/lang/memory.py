@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from treadle.lang.ir import Access
 from treadle.lang.tracing import current, target
-from treadle.lang.types import DType, boolean, global_address, i32, i64, shared_address, u8
+from treadle.lang.types import DType, boolean, global_address, i32, i64, map_address, shared_address, u8
 from treadle.lang.value import Index, Number, Value, as_value, choose, emit
 
 
@@ -125,6 +125,11 @@ def parameter(name: str) -> Value:
 def pointer(name: str, dtype: DType, alignment: int = 16) -> Pointer:
     """The address that the launch passes under this name."""
     return Pointer(_parameter(name, global_address), dtype, alignment)
+
+
+def box_map(name: str) -> Value:
+    """The map that the launch passes under this name, as the words of a `BoxMap`."""
+    return _parameter(name, map_address)
 
 
 def shared(dtype: DType, elements: int, alignment: int = 64) -> Pointer:

@@ -53,13 +53,19 @@ def wave_barrier() -> None:
         emit("barrier", None, detail="wave")
 
 
+def release_successor() -> None:
+    """Lets the next launch start. `await_predecessor` does it too."""
+    if target().has("release_successor"):
+        run("release_successor")
+
+
 def await_predecessor() -> None:
     """Waits for the launch before this one. Until then, touch only constant and shared memory.
 
     Every thread of every GPU kernel calls it, since a launch may start while its predecessor still runs.
     """
+    release_successor()
     if target().has("await_predecessor"):
-        run("release_successor")
         run("await_predecessor")
 
 

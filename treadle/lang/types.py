@@ -55,6 +55,7 @@ bf16 = DType("bf16", "float", 16, "bfloat16")
 
 global_address = DType("global_address", "address", 64, "uint64")
 shared_address = DType("shared_address", "address", 64, "uint64")
+map_address = DType("map_address", "address", 64, "uint64")
 
 DTYPES = {dtype.name: dtype for dtype in (f32, f16, bf16, f64, i8, i16, i32, i64, u8, u16, u32, u64, boolean)}
 BY_NUMPY_NAME = {dtype.numpy_name: dtype for dtype in DTYPES.values()}

@@ -29,6 +29,22 @@ def multiply(sums: Value, steps: Sequence[tuple[Value, Value]], turned: bool = F
     return sums
 
 
+def multiply_tiles(
+    sums: Value,
+    steps: Sequence[tuple[Value, Value]],
+    kinds: tuple[str, str],
+    turned: tuple[bool, bool],
+    adds: bool = True,
+) -> Value:
+    """Starts a batch whose steps are pairs of descriptors. Unless it `adds`, what the sums held is ignored."""
+    record = target().records["warpgroup_multiply_tiles"]
+    run("warpgroup_fence")
+    for place, descriptors in enumerate(steps):
+        sums = run(record(kinds, 2 * sums.lanes, turned, adds or place > 0), sums, *descriptors)
+    run("warpgroup_commit")
+    return sums
+
+
 def wait(pending: int = 0) -> None:
     """Waits until at most `pending` batches are unfinished."""
     run(target().records["warpgroup_await"](pending))

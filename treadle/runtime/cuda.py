@@ -10,6 +10,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from treadle.errors import DeviceError
+from treadle.runtime.cuda_maps import EncodedMaps, count_maps
 from treadle.runtime.device import Step
 from treadle.runtime.gpu import Gpu, Launcher
 from treadle.targets import Module, find_target, target_names
@@ -105,6 +106,10 @@ class Cuda(Gpu):
         _checked(
             driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
         )
+        if self.target.has("cluster_barrier"):
+            _checked(
+                driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            )
         return function
 
     def launcher(self, step: Step, pointers: int) -> Launcher:
@@ -118,11 +123,17 @@ class Cuda(Gpu):
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
         function, last_stream = step.function.handle, 0
+        maps = (
+            EncodedMaps(step.function.parameters, pointers, _checked) if count_maps(step.function.parameters) else None
+        )
+        pointers = maps.table if maps else pointers
 
         def launch(stream: int) -> None:
             nonlocal last_stream
             if stream != last_stream:
                 config.hStream = last_stream = stream
+            if maps:
+                maps.refresh()
             _checked(driver.cuLaunchKernelEx(config, function, pointers, 0))
 
         return launch

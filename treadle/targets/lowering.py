@@ -13,8 +13,8 @@ import numpy as np
 
 from treadle.lang import DType, Instruction, Kernel, Target, bf16, boolean, f16, f32, i32
 from treadle.lang.chip import Assembly, Intrinsic
-from treadle.lang.ir import Block, Register, Statement
-from treadle.lang.types import global_address, shared_address
+from treadle.lang.ir import Block, BoxMap, Register, Statement
+from treadle.lang.types import global_address, map_address, shared_address
 from treadle.targets.dialects import DIALECTS
 
 _FLOATS = {"f16": "half", "bf16": "bfloat", "f32": "float", "f64": "double"}
@@ -46,6 +46,7 @@ _ARITHMETIC = {
     "fma": (".fmuladd", "", ""),
 }
 _VECTOR_REGISTERS = {"x86_64": "v", "aarch64": "w", "arm64": "w"}
+_MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
 #: Python has already unrolled what should be unrolled.
 _METADATA = '!0 = !{}\n!1 = distinct !{!1, !2}\n!2 = !{!"llvm.loop.unroll.disable"}\n'
 
@@ -54,9 +55,19 @@ def lower(kernel: Kernel, target: Target) -> str:
     return _Lowering(kernel, target).module()
 
 
+def passed_parameters(kernel: Kernel) -> dict[str, Register]:
+    """Those that a launch passes, in order. Maps come first, since they are aligned to 64 bytes."""
+    passed = (pair for pair in kernel.parameters.items() if pair[0] != "fresh")
+    return dict(sorted(passed, key=lambda pair: pair[1].dtype is not map_address))
+
+
 def launch_parameters(kernel: Kernel) -> list[str]:
     """The names of the words that a launch passes, in order."""
-    return [name for name in kernel.parameters if name != "fresh"]
+    return [
+        word
+        for name, register in passed_parameters(kernel).items()
+        for word in (BoxMap.names(name) if register.dtype is map_address else [name])
+    ]
 
 
 def _literal(number: float, dtype: DType) -> str:
@@ -82,11 +93,12 @@ class _Lowering:
 
     def module(self) -> str:
         kernel, dialect = self.kernel, self.dialect
-        passed = [kernel.parameters[name] for name in launch_parameters(kernel)]
+        passed = list(passed_parameters(kernel).values())
         self.names = {register.number: f"%p{register.number}" for register in passed}
         if self.target.is_gpu:
             head = f"@shared = external addrspace(3) global [0 x i8], align 1024\ndefine {dialect.convention} void"
-            signature, end = ", ".join(map(self.typed, passed)), "ret void"
+            declared = (f"{_MAP} {self.name(p)}" if p.dtype is map_address else self.typed(p) for p in passed)
+            signature, end = ", ".join(declared), "ret void"
         else:
             head, signature, end = (
                 "define i64",
@@ -100,12 +112,14 @@ class _Lowering:
                 self.lines.append(f"{self.name(register)} = load {self.type(register)}, ptr {word}")
         self.block(kernel.body)
         attributes = dialect.attributes.format(threads=kernel.threads, residency=kernel.residency)
+        attributes += f' "nvvm.cluster_dim"="{kernel.cluster},1,1"' * (kernel.cluster > 1)
         start = f'target triple = "{self.target.llvm[0]}"\n{head} @{kernel.name}({signature}) nounwind {attributes} {{'
         return "\n".join([start, "entry:", *self.entry, *self.lines, end, "}", _METADATA + dialect.metadata])
 
     def spell(self, dtype: DType, lanes: int = 1) -> str:
         if dtype.kind == "address":
-            return self.dialect.global_pointer if dtype is global_address else self.dialect.shared_pointer
+            spaces = {global_address: self.dialect.global_pointer, shared_address: self.dialect.shared_pointer}
+            return spaces.get(dtype, "ptr")
         element = _FLOATS.get(dtype.name) or f"i{dtype.bits}"
         if dtype in (f16, bf16) and dtype.name not in self.target.features:
             element = "i16"  # Only moved, never computed with.
@@ -390,4 +404,5 @@ class _Lowering:
             for i in range(words):
                 field = self.add(f"extractvalue {returned} {fields}, {i}")
                 value = self.add(f"insertelement {whole} {value}, {element} {field}, i32 {i}")
-        return self.add(f"bitcast {whole} {value} to {self.spell(*record.result)}")
+        how = "inttoptr" if record.result[0] is shared_address else "bitcast"
+        return self.add(f"{how} {whole} {value} to {self.spell(*record.result)}")

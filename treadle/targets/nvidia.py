@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from treadle.lang import DType, Instruction, Matrix, Target, bf16, f16, f32, i8, i32, u8, u32, u64
-from treadle.lang.chip import Assembly, Intrinsic, Machine, Type, add_to_fragments, gather_matrix, matrix_record
-from treadle.lang.types import global_address, shared_address
+from treadle.lang import DType, Instruction, Matrix, Target, bf16, f16, f32, i8, i32, u8, u32
+from treadle.lang.chip import Assembly, Intrinsic, Machine, matrix_record
+from treadle.targets import hopper
 from treadle.targets.meanings import dot_of_bytes, exp2_without_subnormals, from_lane, from_partner, pick_bytes
-
-WORD, SHARED, GLOBAL = (u32, 1), (shared_address, 1), (global_address, 1)
+from treadle.targets.ptx import GLOBAL, SHARED, WORD, effect, rows_of_sixteen
 
 #: Shared memory per block in KiB; and for the best-known card, multiprocessors, bytes and f32 operations a second.
 CHIPS = {
@@ -28,13 +27,7 @@ CHIPS = {
     "sm_120": (99, 170, 1.7e12, 100e12),
     "sm_121": (99, 48, 0.27e12, 30e12),
 }
-_FIRST_PTX = {"sm_100": 86, "sm_103": 88, "sm_110": 90, "sm_120": 87, "sm_121": 88}
-
-
-def _effect(
-    text: str, *operands: Type, meaning: Callable[..., Any] = lambda machine: None, collective: bool = False
-) -> Instruction:
-    return Instruction(text.split()[0].rstrip(";"), Assembly(text), operands, None, meaning, True, collective)
+_FIRST_PTX = {"sm_90": 81, "sm_100": 86, "sm_103": 88, "sm_110": 90, "sm_120": 87, "sm_121": 88}
 
 
 @cache
@@ -45,7 +38,7 @@ def _shuffle_xor(mask: int) -> Instruction:
 
 @cache
 def _await_copies(pending: int) -> Instruction:
-    return _effect(f"cp.async.wait_group {pending};", meaning=lambda machine: machine.await_copies(pending))
+    return replace(effect(f"cp.async.wait_group {pending};"), meaning=lambda machine: machine.await_copies(pending))
 
 
 @cache
@@ -85,28 +78,21 @@ _AMPERE = {
     "exp2": Instruction(
         "ex2", Assembly("ex2.approx.ftz.f32 {r}, {0};"), ((f32, 1),), (f32, 1), exp2_without_subnormals
     ),
-    "copy_async": _effect(
-        "cp.async.cg.shared.global [{0}], [{1}], 16;",
-        SHARED,
-        GLOBAL,
-        meaning=lambda machine, destination, source: machine.copy_async(destination, source, 16),
-    ),
-    "commit_copies": _effect("cp.async.commit_group;", meaning=lambda machine: machine.commit_copies()),
+    "copy_async": effect("cp.async.cg.shared.global [{0}], [{1}], 16;", SHARED, GLOBAL, meaning="copy_async"),
+    "commit_copies": effect("cp.async.commit_group;", meaning="commit_copies"),
     "await_copies": _await_copies,
 }
 
-_HOPPER = {
-    "release_successor": _effect("griddepcontrol.launch_dependents;"),
-    "await_predecessor": _effect("griddepcontrol.wait;"),
-    "create_signal": _effect(
-        "mbarrier.init.shared.b64 [{0}], {1};", SHARED, WORD, meaning=lambda machine, *x: machine.create_signal(*x)
-    ),
-    "arrive": _effect("mbarrier.arrive.shared.b64 _, [{0}];", SHARED, meaning=lambda machine, *x: machine.arrive(*x)),
-    "expect_bytes": _effect(
+_SINCE_HOPPER = {
+    "release_successor": effect("griddepcontrol.launch_dependents;"),
+    "await_predecessor": effect("griddepcontrol.wait;"),
+    "create_signal": effect("mbarrier.init.shared.b64 [{0}], {1};", SHARED, WORD, meaning="create_signal"),
+    "arrive": effect("mbarrier.arrive.shared.b64 _, [{0}];", SHARED, meaning="arrive"),
+    "expect_bytes": effect(
         "mbarrier.arrive.expect_tx.shared.b64 _, [{0}], {1};",
         SHARED,
         WORD,
-        meaning=lambda machine, *x: machine.arrive(*x),
+        meaning="arrive",
     ),
     "await_signal": Instruction(
         "mbarrier.try_wait",
@@ -118,20 +104,16 @@ _HOPPER = {
         lambda machine, *x: machine.await_signal(*x),
         effects=True,
     ),
-    "publish_to_copy_engine": _effect("fence.proxy.async.shared::cta;"),
-    "copy_bulk": _effect(
+    "publish_to_copy_engine": effect("fence.proxy.async.shared::cta;"),
+    "copy_bulk": effect(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{0}], [{1}], {2}, [{3}];",
         SHARED,
         GLOBAL,
         WORD,
         SHARED,
-        meaning=lambda machine, *x: machine.copy_bulk(*x),
+        meaning="copy_bulk",
     ),
 }
-
-
-def _a(lane: Any, slot: Any) -> tuple[Any, Any]:
-    return lane // 4 + slot // 2 % 2 * 8, lane % 4 * 2 + slot % 2 + slot // 4 * 8
 
 
 def _b(lane: Any, slot: Any) -> tuple[Any, Any]:
@@ -140,64 +122,17 @@ def _b(lane: Any, slot: Any) -> tuple[Any, Any]:
 
 def _mma(dtype: DType) -> Matrix:
     spelling = Assembly(f"mma.sync.aligned.m16n8k16.row.col.f32.{dtype}.{dtype}.f32 {{r}}, {{1}}, {{2}}, {{0}};")
-    return matrix_record(f"mma.m16n8k16.{dtype}", spelling, dtype, (16, 8, 16), (8, 4, 4), (_a, _b, _a))
-
-
-@cache
-def _warpgroup_multiply(dtype: DType, columns: int, turned: bool = False) -> Instruction:
-    """Four waves each multiply their own A, laid out as for mma, by one B in shared memory.
-
-    The descriptor names 16 depths of `columns` rows of 128 bytes, whose 16-byte pieces are swizzled by the row.
-    If `turned`, each depth is such a row, and the descriptor also holds the distance between panels of 64 columns.
-    """
-
-    def meaning(machine: Machine, c: np.ndarray, a: np.ndarray, descriptor: np.ndarray) -> np.ndarray:
-        start = (descriptor[..., :1, :] & 0x3FFF).astype(np.int64) << 4
-        start = start[:1] if np.all(start == start.flat[0]) else start  # Waves that share a B read it once.
-        column, depth, panel = np.arange(columns), np.arange(16)[:, None], (int(descriptor.flat[0]) >> 16 & 0x3FFF) << 4
-        addresses = start + (
-            column // 64 * panel + 2 * (column % 64) + 128 * depth if turned else 128 * column + 2 * depth
-        )
-        b = machine.read(addresses ^ addresses >> 3 & 0x70, dtype.numpy).astype(np.float64)
-        return add_to_fragments(c, gather_matrix(a, _a, (16, 16)) @ b, _a)
-
-    name, sums = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{dtype}.{dtype}", (f32, columns // 2)
-    spelling = Assembly(name + f" {{r}}, {{1}}, {{2}}, 1, 1, 1, {int(turned)};", in_place=True)
-    return Instruction(name, spelling, (sums, (dtype, 8), (u64, 1)), sums, meaning, effects=True, collective=True)
-
-
-@cache
-def _warpgroup_await(pending: int) -> Instruction:
-    return _effect(f"wgmma.wait_group.sync.aligned {pending};", collective=True)
-
-
-@cache
-def _hold(dtype: DType, lanes: int) -> Instruction:
-    """No instruction: it keeps the compiler from moving work on these registers across a wgmma fence or wait."""
-    held = (dtype, lanes)
-    return Instruction("hold", Assembly("", in_place=True), (held,), held, lambda machine, value: value, effects=True)
-
-
-@cache
-def _set_registers(count: int, more: bool) -> Instruction:
-    """Four waves give up registers, or wait to get those that others gave up."""
-    return _effect(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};", collective=True)
-
-
-_WARPGROUP = {
-    "set_registers": _set_registers,
-    "warpgroup_multiply": _warpgroup_multiply,
-    "warpgroup_fence": _effect("wgmma.fence.sync.aligned;", collective=True),
-    "warpgroup_commit": _effect("wgmma.commit_group.sync.aligned;", collective=True),
-    "warpgroup_await": _warpgroup_await,
-    "hold": _hold,
-}
+    return matrix_record(
+        f"mma.m16n8k16.{dtype}", spelling, dtype, (16, 8, 16), (8, 4, 4), (rows_of_sixteen, _b, rows_of_sixteen)
+    )
 
 
 def nvidia(name: str) -> Target:
     kibibytes, processors, bandwidth, flops = CHIPS[name]
     generation = int(name.removeprefix("sm_"))
-    records: dict[str, Any] = _AMPERE | (_HOPPER if generation >= 90 else {}) | (_WARPGROUP if generation == 90 else {})
+    records: dict[str, Any] = (
+        _AMPERE | (_SINCE_HOPPER if generation >= 90 else {}) | (hopper.RECORDS if generation == 90 else {})
+    )
     return Target(
         name,
         "nvidia",

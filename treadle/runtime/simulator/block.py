@@ -1,4 +1,4 @@
-"""Running one block.
+"""Running one block, or one cluster, whose blocks' threads and shared memories lie end to end.
 
 Each thread has its own place in the code, and all the threads at the earliest place run together. Since the code
 is structured, threads that part at a branch meet again after it. A wave stands still while any of its lanes waits.
@@ -6,8 +6,9 @@ is structured, threads that part at a branch meet again after it. A wave stands 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from treadle.runtime.simulator.faults import KernelFault, Violation
 from treadle.runtime.simulator.global_memory import GlobalMemory
 from treadle.runtime.simulator.machine import BlockMachine, Site
 from treadle.runtime.simulator.masks import bits_of, mask_of
+from treadle.runtime.simulator.ordering import Ordering
+from treadle.runtime.simulator.shared_memory import SharedMemory
 
 #: One statement, over the block's values.
 Action = Callable[[list[Any], "RunningBlock"], None]
@@ -48,6 +51,7 @@ class Code:
 
     name: str
     threads: int
+    cluster: int
     wave: int
     shared_bytes: int
     must_await_predecessor: bool
@@ -56,24 +60,45 @@ class Code:
     segments: list[Segment] = field(default_factory=list)
     #: A block's values at its start. The first are its index and the parameters.
     values: list[Any] = field(default_factory=list)
+    #: The words of each parameter.
+    widths: list[int] = field(default_factory=list)
     #: The line of each site.
     lines: list[Line] = field(default_factory=list)
 
     @property
-    def size(self) -> int:
+    def block_size(self) -> int:
         return self.threads + -self.threads % self.wave
+
+    @property
+    def size(self) -> int:
+        return self.block_size * self.cluster
+
+    @property
+    def shared_pitch(self) -> int:
+        """A power of two, so that an address has its block's rank in its upper bits, as on the chip."""
+        return 1 << max(self.shared_bytes - 1, 1023).bit_length()
+
+    @cached_property
+    def ranks(self) -> np.ndarray:
+        """Each thread's block, as a value."""
+        return np.arange(self.size if self.cluster > 1 else 1, dtype=np.int32)[:, None] // self.block_size
 
 
 class RunningBlock(BlockMachine):
-    def __init__(self, code: Code, memory: GlobalMemory, index: int, arguments: Sequence[np.ndarray]) -> None:
-        super().__init__(memory, code.shared_bytes, code.cell, code.size, code.wave)
-        self.code, self.index, self.everyone = code, index, (1 << code.threads) - 1
-        self.values = [np.array([[index]], np.int32), *arguments, *code.values[1 + len(arguments) :]]
+    def __init__(self, code: Code, memory: GlobalMemory, index: int, words: np.ndarray) -> None:
+        ordering = Ordering(code.size, code.wave)
+        size = code.shared_pitch * (code.cluster - 1) + code.shared_bytes
+        super().__init__(memory, SharedMemory(size, code.shared_pitch, code.cell, ordering), code.cluster)
+        #: The threads of each block.
+        self.teams = [(1 << code.threads) - 1 << rank * code.block_size for rank in range(code.cluster)]
+        self.code, self.index, self.everyone = code, index, sum(self.teams)
+        arguments = np.split(words[None], np.cumsum(code.widths), 1)[:-1]
+        self.values = [code.ranks + index, *arguments, *code.values[1 + len(arguments) :]]
         self.early = self.everyone if code.must_await_predecessor else 0
         self.site, self.place = Site(0, None), 0
         #: The threads at each segment, apart from those that run now.
         self.places = {0: self.everyone}
-        self._at_barrier = self._polling = 0
+        self._at_barrier = self._at_cluster_barrier = self._polling = 0
         self._waits: dict[int, Site] = {}
 
     def advance(self) -> bool:
@@ -95,7 +120,7 @@ class RunningBlock(BlockMachine):
         return KernelFault("\n  ".join([f"{message}, in block {self.index} of {self.code.name}", *lines]))
 
     def _still(self) -> int:
-        bits = self._at_barrier | self._polling | self.waiting
+        bits = self._at_barrier | self._at_cluster_barrier | self._polling | self.waiting
         return bits and mask_of(bits, self.code.size, self.code.wave).wave_bits
 
     def deadlock(self) -> KernelFault:
@@ -111,7 +136,7 @@ class RunningBlock(BlockMachine):
         still = self._still()
         for place in sorted(self.places):
             if bits := self.places[place] & ~still:
-                self.send(place, self.places.pop(place) ^ bits)
+                self.move(place, self.places.pop(place) ^ bits)
                 self.place, self.mask = place, mask_of(bits, self.code.size, self.code.wave)
                 return True
         return False
@@ -130,15 +155,15 @@ class RunningBlock(BlockMachine):
         """Whether threads that do not run now may still need their values of this scope."""
         return bool(self.places) and any(scope.start <= place < scope.stop for place in self.places)
 
-    def send(self, place: int, bits: int) -> None:
+    def move(self, place: int, bits: int) -> None:
         if bits:
             self.places[place] = self.places.get(place, 0) | bits
 
     def branch(self, condition: np.ndarray, if_true: int, if_false: int) -> None:
         bits = self.mask.bits
         chosen = bits & bits_of(condition) if len(condition) > 1 else bits if condition[0, 0] else 0
-        self.send(if_true, chosen)
-        self.send(if_false, bits ^ chosen)
+        self.move(if_true, chosen)
+        self.move(if_false, bits ^ chosen)
 
     def _note_wait(self, bits: int) -> None:
         self._waits.update(dict.fromkeys(mask_of(bits, self.code.size, self.code.wave).waves.tolist(), self.site))
@@ -155,21 +180,33 @@ class RunningBlock(BlockMachine):
     def meet_block(self) -> None:
         self.check_all_lanes("a block barrier")
         self._at_barrier |= self.mask.bits
-        self.send(self.place + 1, self.mask.bits)
-        if self._at_barrier == self.everyone:
-            self._at_barrier = 0
-            self.ordering.block_barrier()
-        else:
-            self._note_wait(self.mask.bits)
+        self.move(self.place + 1, self.mask.bits)
+        self._note_wait(self.mask.bits)
+        for team in self.teams:
+            if self._at_barrier & team == team:
+                self._at_barrier ^= team
+                if team == self.everyone:
+                    self.ordering.block_barrier()
+                else:
+                    self.ordering.team_barrier(mask_of(team, self.code.size, self.code.wave))
+
+    def meet_cluster(self) -> None:
+        self.check_all_lanes("a cluster barrier")
+        self._at_cluster_barrier |= self.mask.bits
+        self.move(self.place + 1, self.mask.bits)
+        self._note_wait(self.mask.bits)
+        if self._at_cluster_barrier == self.everyone:
+            self._at_cluster_barrier = 0
+            self.publish_signals()
 
     def retry_if_waiting(self) -> None:
         if waiting := self.waiting & self.mask.bits:
             self._note_wait(waiting)
-        self.send(self.place, waiting)
-        self.send(self.place + 1, self.mask.bits ^ waiting)
+        self.move(self.place, waiting)
+        self.move(self.place + 1, self.mask.bits ^ waiting)
 
     def poll_again(self, place: int) -> None:
         """Lets every other wave and block run before the next round of a loop that watches memory."""
         self._polling |= self.mask.bits
         self._note_wait(self.mask.bits)
-        self.send(place, self.mask.bits)
+        self.move(place, self.mask.bits)

@@ -85,8 +85,9 @@ class Simulator(Device):
     def launch(self, step: Step, words: np.ndarray) -> None:
         """Blocks run one after another. While some poll memory, as many more start as are sure to fit on the chip."""
         code, residency = step.function.handle
-        arguments = list(words.reshape(-1, 1, 1))
-        unstarted = (RunningBlock(code, self.memory, index, arguments) for index in range(step.blocks))
+        if step.blocks % code.cluster:
+            raise DeviceError(f"{code.name} has clusters of {code.cluster}, so it cannot launch {step.blocks} blocks")
+        unstarted = (RunningBlock(code, self.memory, index, words) for index in range(0, step.blocks, code.cluster))
         running, idle = list(islice(unstarted, 1)), 0
         while running:
             changes = sum(block.changes for block in running)

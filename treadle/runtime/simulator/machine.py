@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.lang.ir import Access
+from treadle.lang.ir import Access, BoxMap
+from treadle.runtime.simulator.boxes import read_box
 from treadle.runtime.simulator.faults import Violation
 from treadle.runtime.simulator.global_memory import GlobalMemory
 from treadle.runtime.simulator.in_flight import InFlight
 from treadle.runtime.simulator.masks import Mask, bits_of
-from treadle.runtime.simulator.ordering import NEVER, Ordering
+from treadle.runtime.simulator.ordering import NEVER
 from treadle.runtime.simulator.shared_memory import SharedMemory, Touch
 from treadle.runtime.simulator.storage import Region
 
 _NO_CLOCK = np.zeros(0, np.int32)
-SIGNAL_BYTES, _BULK_ALIGNMENT = 8, 16
+SIGNAL_BYTES, _PIECE = 8, 16
 
 
 class Site(NamedTuple):
@@ -56,16 +57,25 @@ class BlockMachine:
     mask: Mask
     site: Site
 
-    def __init__(self, memory: GlobalMemory, shared_bytes: int, cell: int, size: int, wave: int) -> None:
-        self.memory, self.ordering = memory, Ordering(size, wave)
-        self.shared = SharedMemory(shared_bytes, cell, self.ordering)
+    def __init__(self, memory: GlobalMemory, shared: SharedMemory, cluster: int) -> None:
+        self.memory, self.shared, self.ordering, self.cluster = memory, shared, shared.ordering, cluster
         #: The threads that have yet to wait for the launch before, and those whose signal was not ready.
         self.early = self.waiting = 0
         #: Counts what could end another thread's wait.
         self.changes = 0
         self._signals: dict[int, Signal] = {}
         self._flags: dict[int, np.ndarray] = {}
-        self._copies, self._reads = InFlight(size), InFlight(self.ordering.nobody)
+        self._copies, self._reads = InFlight(self.ordering.size), InFlight(self.ordering.nobody)
+
+    @property
+    def waves(self) -> np.ndarray:
+        """Those that run now, by their numbers in their own blocks."""
+        return self.mask.waves % (self.ordering.waves // self.cluster)
+
+    def in_block(self, address: np.ndarray, block: np.ndarray) -> np.ndarray:
+        if np.any(block >= self.cluster):
+            raise Violation(f"out of bounds: a thread names block {block.max()} of a cluster of {self.cluster}")
+        return address % self.shared.pitch + block.astype(np.int64) * self.shared.pitch
 
     def check_whole_waves(self, what: object) -> None:
         mask, wave = self.mask, self.ordering.wave
@@ -157,15 +167,21 @@ class BlockMachine:
     def read(self, addresses: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """Whole waves read, until `await_reads`. The first axis has an entry for each of them, or one for all."""
         shared, waves, size = self.shared, self.mask.waves, dtype.itemsize
-        for row, offsets in enumerate(addresses.reshape(len(addresses), -1)):
-            readers = waves if len(addresses) == 1 else waves[row : row + 1]
+        ranks = waves // (self.ordering.waves // self.cluster)
+        #: The waves that read alike, and which of those groups each wave is in.
+        _, leaders, groups = np.unique(ranks if len(addresses) == 1 else waves, return_index=True, return_inverse=True)
+        rows = addresses.reshape(len(addresses), -1)
+        rows = rows % shared.pitch + ranks[leaders, None] * shared.pitch if self.cluster > 1 else rows
+        for group, offsets in enumerate(rows):
+            readers = waves[groups == group]
             first = np.broadcast_to(readers[0] * self.ordering.wave, offsets.shape)
             cells = np.flatnonzero(np.bincount(self._touch(offsets, size, size, first).cells))
             actors = (readers + self.ordering.size).repeat(len(cells))
             touch = Touch(np.tile(cells, len(readers)), actors, self.site.number)
             shared.begin_read(touch)
             self._reads.add(touch)
-        return shared.data.gather(addresses.ravel(), size, size).view(dtype).reshape(addresses.shape)
+        found = shared.data.gather(rows.ravel(), size, size).view(dtype).reshape(len(rows), *addresses.shape[1:])
+        return found if len(found) == 1 else found[groups]
 
     def read_now(self, addresses: np.ndarray, size: int) -> np.ndarray:
         """Each thread's `size` bytes of shared memory."""
@@ -180,14 +196,15 @@ class BlockMachine:
             self.shared.end_read(touch)
         self.ordering.wave_barrier(self.mask)  # The wait is the whole wave's, so any lane may then speak for it.
 
-    def _copy(self, destination: np.ndarray, source: np.ndarray, threads: np.ndarray, size: int) -> Touch:
+    def _write(self, destination: np.ndarray, data: np.ndarray, threads: np.ndarray) -> Touch:
         """The bytes move at once, and the caller says when they may be seen."""
-        touch = self._touch(destination, size, size, threads)
-        self.shared.write(touch, destination, self.memory.load(source, threads, size, size), size)
+        touch = self._touch(destination, data.shape[1], data.shape[1], threads)
+        self.shared.write(touch, destination, data, data.shape[1])
         return touch
 
-    def copy_async(self, destination: np.ndarray, source: np.ndarray, size: int) -> None:
-        touch = self._copy(destination[:, 0], source[:, 0], self.mask.threads, size)
+    def copy_async(self, destination: np.ndarray, source: np.ndarray) -> None:
+        threads = self.mask.threads
+        touch = self._write(destination[:, 0], self.memory.load(source[:, 0], threads, _PIECE, _PIECE), threads)
         self.shared.stamp(touch.cells, self.ordering.copy_in_flight, NEVER)
         self._copies.add(touch)
 
@@ -198,20 +215,47 @@ class BlockMachine:
         for touch in self._copies.finish(self.mask.threads, pending):
             self.shared.stamp(touch.cells, touch.actors, self.ordering.now)
 
+    def _deliver(self, destination: np.ndarray, data: np.ndarray, threads: np.ndarray, signal: int) -> None:
+        """Writes rows of bytes that those who wait for the signal may see."""
+        senders = np.unique(threads)
+        found, touch = self._signal(signal, senders), self._write(destination, data, threads)
+        self.shared.stamp(touch.cells, found.actor, self.ordering.now)
+        found.gathered = self.ordering.release(senders, found.gathered)
+        found.gathered[found.actor] = self.ordering.tick()
+        found.missing_bytes -= data.size
+        self._advance(found)
+
     def copy_bulk(self, destination: np.ndarray, source: np.ndarray, size: np.ndarray, signal: np.ndarray) -> None:
         rows = np.column_stack([self.mask.threads, destination, source, size, signal])
         for thread, to, start, length, offset in rows.tolist():
-            if length % _BULK_ALIGNMENT or not length:
+            if length % _PIECE or not length:
                 raise Violation(f"misaligned access: thread {thread} copies {length} bytes, not a multiple of 16")
-            steps = np.arange(0, length, _BULK_ALIGNMENT)
+            steps = np.arange(0, length, _PIECE)
             threads = np.full(len(steps), thread)
-            found = self._signal(offset, threads[:1])
-            touch = self._copy(to + steps, start + steps, threads, _BULK_ALIGNMENT)
-            self.shared.stamp(touch.cells, found.actor, self.ordering.now)
-            found.gathered = self.ordering.release(threads[:1], found.gathered)
-            found.gathered[found.actor] = self.ordering.tick()
-            found.missing_bytes -= length
-            self._advance(found)
+            self._deliver(to + steps, self.memory.load(start + steps, threads, _PIECE, _PIECE), threads, offset)
+
+    def copy_box(
+        self, destination: np.ndarray, map: np.ndarray, corner: np.ndarray, signal: np.ndarray, *blocks: np.ndarray
+    ) -> None:
+        pitch = self.shared.pitch
+        for place, thread in enumerate(self.mask.threads.tolist()):
+            to, offset = int(destination[place, 0]), int(signal[place, 0])
+            if to % 128:
+                raise Violation(f"misaligned access: thread {thread} copies a box to byte {to}, not a multiple of 128")
+            data = read_box(self.memory, BoxMap(*map[place].tolist()), corner[place].tolist(), thread)
+            threads, places = np.full(len(data), thread), to % pitch + _PIECE * np.arange(len(data))
+            chosen = int(blocks[0][place, 0]) if blocks else 1 << to // pitch
+            for start in (rank * pitch for rank in range(self.cluster) if chosen >> rank & 1):
+                self._deliver(start + (places ^ places >> 3 & 0x70), data, threads, start + offset % pitch)
+
+    def send(self, destination: np.ndarray, values: np.ndarray, signal: np.ndarray) -> None:
+        data = np.ascontiguousarray(values).view(np.uint8)
+        for offset, *parts in _by_value(signal[:, 0], destination[:, 0], data, self.mask.threads):
+            self._deliver(*parts, offset)  # type: ignore[call-arg]
+
+    def publish_signals(self) -> None:
+        """Their creation comes before whatever any thread does next."""
+        self.shared.stamp(np.array(list(self._signals), np.int64) // self.shared.cell, 0, 0)
 
     def create_signal(self, signal: np.ndarray, arrivals: np.ndarray) -> None:
         offsets, counts = signal[:, 0], arrivals.astype(np.int64)

@@ -51,6 +51,11 @@ class Ordering:
         self.wave_met = np.full(self.waves, self.block_met)
         self._clocks, self._clock_of, self._owners = self._clocks[: self.waves], self.wave_of.copy(), []
 
+    def team_barrier(self, mask: Mask) -> None:
+        """The barrier of one block of a cluster."""
+        self.acquire(mask.threads, self.release(mask.threads, np.zeros(0, np.int32)))
+        self.wave_barrier(mask)
+
     def wave_barrier(self, mask: Mask) -> None:
         for thread in self._owners:
             if mask.chosen[thread]:

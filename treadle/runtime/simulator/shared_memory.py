@@ -29,16 +29,15 @@ class Touch(NamedTuple):
 
 @lru_cache(2048)
 def _cells(
-    packed_offsets: bytes, packed_threads: bytes, size: int, alignment: int, region: Region, cell: int
+    packed_offsets: bytes, packed_threads: bytes, size: int, alignment: int, region: Region, pitch: int, cell: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Loops and blocks come back to the same shared addresses, so each pattern is checked once."""
     offsets, threads = np.frombuffer(packed_offsets, np.int64), np.frombuffer(packed_threads, np.int64)
     action = f"accesses {size} bytes of shared memory"
     check_alignment(offsets, threads, alignment, action)
-    if (bad := first_outside(offsets, size, region)) is not None:
+    if (bad := first_outside(own := np.fmod(offsets, pitch), size, region)) is not None:
         raise Violation(
-            f"out of bounds: thread {threads[bad]} {action} at byte {offsets[bad] - region[0]} "
-            f"of a region of {region[1]}"
+            f"out of bounds: thread {threads[bad]} {action} at byte {own[bad] - region[0]} of a region of {region[1]}"
         )
     if alignment < min(size, cell):
         cells = pieces(offsets, size, alignment) * alignment // cell
@@ -48,8 +47,10 @@ def _cells(
 
 
 class SharedMemory:
-    def __init__(self, size: int, cell: int, ordering: Ordering) -> None:
-        self.data, self.cell, self.ordering = Bytes(size, 0xFF), cell, ordering
+    def __init__(self, size: int, pitch: int, cell: int, ordering: Ordering) -> None:
+        """In a cluster, each block's memory starts `pitch` after that of the one before."""
+        self.data, self.cell, self.ordering, self.pitch = Bytes(size, 0xFF), cell, ordering, pitch
+        self._wrap = pitch if size > pitch else 1 << 62
         cells = len(self.data.array) // cell
         self._writers, self._times = np.full(cells, ordering.nobody), np.full(cells, NEVER, np.int32)
         self._sites = np.zeros(cells, np.int32)
@@ -60,7 +61,9 @@ class SharedMemory:
     def touch(
         self, offsets: np.ndarray, threads: np.ndarray, size: int, alignment: int, region: Region, site: int
     ) -> Touch:
-        return Touch(*_cells(offsets.tobytes(), threads.tobytes(), size, alignment, region, self.cell), site)
+        return Touch(
+            *_cells(offsets.tobytes(), threads.tobytes(), size, alignment, region, self._wrap, self.cell), site
+        )
 
     def read(self, touch: Touch) -> None:
         self._check_writes(touch, "reads")

@@ -13,15 +13,15 @@ import numpy as np
 
 from treadle.errors import TraceError
 from treadle.lang import Instruction, Kernel, Target
-from treadle.lang.ir import Block, Register, Statement
+from treadle.lang.ir import Block, BoxMap, Register, Statement
 from treadle.lang.tracing import describe
-from treadle.lang.types import shared_address
+from treadle.lang.types import map_address, shared_address
 from treadle.runtime.simulator import actions
 from treadle.runtime.simulator.arithmetic import LANEWISE, Function, function_of, storage
 from treadle.runtime.simulator.block import Code, RunningBlock, Scope, Segment
 from treadle.runtime.simulator.machine import SIGNAL_BYTES, Site
 from treadle.runtime.simulator.storage import Region
-from treadle.targets.lowering import launch_parameters
+from treadle.targets.lowering import passed_parameters
 
 #: The homes of values that no segment of the kernel's own makes.
 _KNOWN, _BLOCK_START = -1, 0
@@ -37,7 +37,7 @@ def _polls(block: Block) -> bool:
 
 
 def _go_to(place: int) -> Callable[[RunningBlock], None]:
-    return lambda block: block.send(place, block.mask.bits)
+    return lambda block: block.move(place, block.mask.bits)
 
 
 def _branch(condition: int, if_true: int, if_false: int) -> Callable[[RunningBlock], None]:
@@ -59,7 +59,8 @@ def _read_groups(target: Target) -> dict[Instruction, actions.Effect]:
 class _Translation:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.records, self.read_groups = target.records, _read_groups(target)
-        self.code = Code(kernel.name, kernel.threads, target.wave, kernel.shared_bytes, target.has("await_predecessor"))
+        awaits = target.has("await_predecessor")
+        self.code = Code(kernel.name, kernel.threads, kernel.cluster, target.wave, kernel.shared_bytes, awaits)
         self.code.lines.append(kernel.body.statements[-1].line if kernel.body.statements else (kernel.name, 0))
         #: The segment that makes each slot's value.
         self.homes: list[int] = []
@@ -68,10 +69,13 @@ class _Translation:
         self.regions: dict[int, Region] = {}
         self.leaves: list[list[tuple[int, int]]] = []
         self.block_index = self.new_slot(_BLOCK_START)
-        for name in launch_parameters(kernel):
-            self.slots[kernel.parameters[name].number] = self.new_slot(_BLOCK_START)
+        for register in passed_parameters(kernel).values():
+            self.slots[register.number] = self.new_slot(_BLOCK_START)
+            self.code.widths.append(len(BoxMap._fields) if register.dtype is map_address else 1)
         self.unused = self.new_slot(_KNOWN)
-        self.thread_index = self.new_slot(_KNOWN, np.arange(self.code.size, dtype=np.int32)[:, None])
+        self.thread_index = self.new_slot(
+            _KNOWN, np.arange(self.code.size, dtype=np.int32)[:, None] % self.code.block_size
+        )
         self.scope, self.local = Scope(0), list[Hashable]()
         self.open().ending = _go_to(1)
         self.nested(kernel.body)
@@ -198,12 +202,17 @@ class _Translation:
             return self.write_cells(statement, SIGNAL_BYTES)
         if record is self.records.get("await_predecessor"):
             self.add_effect(statement, _await_predecessor, [])
+        elif record is self.records.get("cluster_barrier"):
+            self.end_with(statement, RunningBlock.meet_cluster)
+            self.open()
         elif record is self.records.get("await_signal"):
             self.segment.ending = _go_to(self.place + 1)
             self.open().ending = RunningBlock.retry_if_waiting
             self.effect(statement)
             self.open()
         else:
+            if record.name.startswith("st.async"):
+                return self.write_cells(statement, statement.operands[1].lanes * statement.operands[1].dtype.size)
             if record in self.read_groups:
                 self.add_effect(statement, self.read_groups[record], [])
             return self.effect(statement)
@@ -231,7 +240,7 @@ class _Translation:
     def op_shared(self, statement: Statement) -> int:
         assert statement.result is not None
         self.regions[statement.result.number] = statement.detail
-        return self.known(np.array([[statement.detail[0]]], np.int64))
+        return self.known(self.code.ranks.astype(np.int64) * self.code.shared_pitch + statement.detail[0])
 
     def op_variable(self, statement: Statement) -> int:
         slot = self.new_slot(self.place)

@@ -1,0 +1,119 @@
+"""A product's operands as Hopper's copy engine reads them: a panel of 128 bytes from each row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from treadle.graph import Arguments, Extent, Tensor, most, same
+from treadle.graph.lowering import Argument
+from treadle.graph.views import merged_axes
+from treadle.lang import BoxMap, Index, Pointer, Tile, Value, f16
+from treadle.lang.tiles import PANEL
+from treadle.motifs.formats.layout import TILE_ROWS
+from treadle.motifs.formats.packing import Packed
+
+PANEL_BYTES = 128
+Axis = tuple[Extent, Extent]
+
+
+@dataclass(frozen=True)
+class Boxed:
+    """In shared memory, a panel is the operand's rows one after another; or if turned, squares of 64 of them."""
+
+    name: str
+    #: The operand's type, as the matrix unit names it.
+    kind: str
+    order: Literal["rows", "turned", "packed", "stages"]
+    #: The rows of a block's tile, and the blocks that have the same tile and each fetch a part.
+    rows: int
+    parts: int
+    #: The extents of the two axes that a matrix's number is spread over, inner first; and whether each is a broadcast.
+    matrices: tuple[tuple[int, bool], ...] = ((1, False), (1, False))
+
+    def boxes(self, first: Index, panel: Index, matrix: Index, part: Index) -> Iterator[tuple[list[Index], Index]]:
+        """The corners of a part's boxes, and the bytes from the panel's start to each. Stages' tiles are matrices."""
+        inner, own = self.matrices[0][0], (PANEL if self.order == "turned" else self.rows) // self.parts * part
+        stack = [0 if n == 1 or flat else at for at, (n, flat) in zip((matrix % inner, matrix // inner), self.matrices)]
+        column = panel * (PANEL if self.kind.endswith("16") else PANEL_BYTES)
+        if self.order == "turned":
+            for square in range(0, self.rows, PANEL):
+                yield [first + square, column + own, *stack], (square + own) * PANEL_BYTES
+        else:
+            corners: dict[str, list[Index]] = {
+                "rows": [column, first + own, *stack],
+                "packed": [0, panel * TILE_ROWS, (first + own) // TILE_ROWS, matrix],
+                "stages": [0, first + own, panel, matrix],
+            }
+            yield corners[self.order], own * PANEL_BYTES
+
+    def descriptor(self, panel: Pointer, row: Index, depth: int) -> Value:
+        """For the rows from `row`, and quarter `depth` of the panel."""
+        tile = Tile(panel.cast(f16) + row * PANEL, PANEL)
+        return tile.descriptor(16 * depth) if self.order == "turned" else tile.descriptor(0, 16 * depth)
+
+
+def axes_of(tensor: Tensor, stacked: bool) -> list[Axis]:
+    """The axes before the last, innermost first, as few as they can be. A stack's rows are an axis of their own."""
+    rows = tensor.ndim - 2 if stacked else 0
+    own, outer = (merged_axes(tensor.shape[part], tensor.strides[part]) for part in (slice(rows, -1), slice(rows)))
+    return [*(own[::-1] or [(1, 0)]), *outer[::-1]]
+
+
+def _lines(tensor: Tensor, stacked: bool, turned: bool) -> list[Axis]:
+    """Every axis, from the one that must be contiguous."""
+    (rows, *outer), columns = axes_of(tensor, stacked), (tensor.shape[-1], tensor.strides[-1])
+    return [rows, columns, *outer] if turned else [columns, rows, *outer]
+
+
+def can_box(probe: Arguments, tensor: Tensor, stacked: bool, turned: bool) -> bool:
+    (_, step), (count, stride), *outer = _lines(tensor, stacked, turned)
+    if len(outer) > 2 * stacked or not same(step, 1) or (turned and tensor.dtype.bits != 16):
+        return False
+    is_forward = (same(count, 1) or stride > 0) and all(stride >= 0 for _, stride in outer)
+    lying = tensor.transpose(*range(tensor.ndim - 2), -1, -2) if turned else tensor
+    return is_forward and probe.strided(lying).alignment == 16
+
+
+def name_map(arguments: Arguments, words: Iterable[Argument]) -> str:
+    name = f"p{len(arguments.values)}"
+    arguments.values.update(zip(BoxMap.names(name), words))
+    return name
+
+
+def _named(arguments: Arguments, address: Argument, size: int, axes: list[Axis], box: tuple[int, int]) -> str:
+    """Strides are in elements. An axis with one element, or that is a broadcast, has no stride to speak of."""
+    axes = [(1, 16) if same(n, 1) or same(stride, 0) else (n, stride) for n, stride in [*axes, (1, 0), (1, 0)][:4]]
+    strides = (size * stride for _, stride in axes[1:])
+    return name_map(arguments, BoxMap(address, size, *(most(extent, 1) for extent, _ in axes), *strides, *box))
+
+
+def box_array(
+    arguments: Arguments, tensor: Tensor, kind: str, stacked: bool, turned: bool, rows: int, parts: int
+) -> Boxed:
+    axes, size = _lines(tensor, stacked, turned), tensor.dtype.size
+    box = (PANEL if turned else rows) // parts, 1
+    name = _named(arguments, (tensor.source, tensor.offset * size), size, axes, box)
+    matrices = [(int(n), same(stride, 0)) for n, stride in axes[2:]] + [(1, False)] * 2
+    return Boxed(name, kind, "turned" if turned else "rows", rows, parts, tuple(matrices[:2]))
+
+
+def _dense_axes(*extents: Extent) -> list[Axis]:
+    axes, stride = [], 1
+    for extent in extents:
+        axes.append((extent, stride))
+        stride = stride * extent
+    return axes
+
+
+def box_packed(arguments: Arguments, memory: str, shape: Packed, rows: int, parts: int) -> Boxed:
+    axes = _dense_axes(PANEL, shape.steps * TILE_ROWS, shape.arrangement.tiles, shape.matrices)
+    name = _named(arguments, arguments.values[memory], 2, axes, (TILE_ROWS, rows // parts // TILE_ROWS))
+    return Boxed(name, str(shape.format), "packed", rows, parts)
+
+
+def box_stages(arguments: Arguments, memory: str, kind: str, shape: tuple[Extent, ...], rows: int, parts: int) -> Boxed:
+    """`shape` counts the slots of a tile, its stages, and the tiles."""
+    name = _named(arguments, arguments.values[memory], 2, _dense_axes(PANEL, *shape), (rows // parts, 1))
+    return Boxed(name, kind, "stages", rows, parts)
