@@ -101,7 +101,7 @@ def _largest(arrays: Sequence[Any], tensor: Tensor) -> int | None:
 
 
 def _time(bound: BoundCall, indices: Sequence[Snapshot]) -> tuple[list[float], float]:
-    device = bound.device
+    device, idle = bound.device, bound.device.program([])
     apart, whole = [replace(bound, steps=[step], stream=0) for step in bound.steps], [replace(bound, stream=0)]
 
     def sample(works: Sequence[BoundCall]) -> list[float]:
@@ -109,7 +109,8 @@ def _time(bound: BoundCall, indices: Sequence[Snapshot]) -> tuple[list[float], f
             snapshot.restore()
         for _ in range(0 if is_simulated(device) else 1 if device.is_host else len(works) // _QUEUED_PER_FLUSH + 2):
             flush_caches(device)
-        return seconds_of_each(device, works)
+        # The flush evicts Python's own code too, and the first launch would pay for that.
+        return seconds_of_each(device, [partial(idle.run, ()), *works])[1:]
 
     # The first round makes the programs.
     rounds = [sample(apart) + sample(whole) for _ in range(1 if is_simulated(device) else 1 + _ROUNDS)][-_ROUNDS:]
