@@ -114,6 +114,10 @@ class Quantised(Format):
             return 128 if self.byte_bits == 8 else -min(self.codebook)
         return self.zero + (self.codes.kind == "signed" and 1 << self.codes.width - 1)
 
+    @property
+    def byte_table(self) -> list[int]:
+        return [entry + self.byte_zero for entry in self.codebook or ()]
+
     def affine(self, fields: Mapping[str, Any]) -> tuple[Any, Any]:
         """The scale, and the offset or None."""
         named = SimpleNamespace(**fields)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
 
+from treadle.lang.bytewise import is_signed_alike
 from treadle.motifs.formats.description import Dense, Format, Quantised
 
 TILE_ROWS = 16
@@ -68,6 +69,19 @@ class Layout:
         return self.parts > 1 and isinstance(self.format, Quantised) and bool(self.format.codebook)
 
     @property
+    def rotation(self) -> int:
+        """How far each code's bits are rotated down, which brings a bit that suits `look_up_nibbles` to the top."""
+        if not self.has_nibble_runs or not isinstance(self.format, Quantised):
+            return 0
+        return next((turn for turn in range(4) if is_signed_alike(self.format.byte_table, (turn + 3) % 4)), 0)
+
+    @property
+    def table(self) -> list[int]:
+        """The codebook as bytes, for the packed codes."""
+        table = self.format.byte_table if isinstance(self.format, Quantised) else []
+        return [table[(code << self.rotation | code >> 4 - self.rotation) & 15] for code in range(len(table))]
+
+    @property
     def units(self) -> Iterator[tuple[Section, Unit]]:
         return ((section, unit) for section in self.sections for unit in section.units)
 
@@ -97,7 +111,7 @@ def place_of(quad: int, width: int) -> int:
 
 def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
     strings: list[list[Bit]] = [[] for _ in range(layout.parts)]
-    low = 0
+    low, rotation = 0, layout.rotation
     for width in (width for width in (8, 4, 2, 1) if format.codes.width & width):
         layout.planes.append((width, len(strings[0]) // 32, low))
         for part, string in enumerate(strings):
@@ -107,7 +121,8 @@ def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
                 if not layout.has_nibble_runs:
                     places.sort(key=lambda place: (layout.byte_order.index(place[1]), place_of(place[0], width)))
                 for quad, byte in places:
-                    string += _source_bits(format, None, part * layout.strip + 4 * quad + byte)[low : low + width]
+                    code = _source_bits(format, None, part * layout.strip + 4 * quad + byte)
+                    string += (code[rotation:] + code[:rotation])[low : low + width]
         low += width
     layout.add(strings, largest)
 

@@ -103,7 +103,7 @@ class Strip:
 
     def _quad(self, index: int) -> Value:
         """Codes 4 * index to 4 * index + 3, one in each byte, in the layout's byte order."""
-        table = [entry + self.format.byte_zero for entry in self.format.codebook or ()]
+        table = self.layout.table
         if self.layout.has_nibble_runs:
             return look_up_nibbles(table, self._word(self.layout.sections[0], 16 * index)[0], index % 2)
         quad = self.spaced_codes(index, 0x01010101)

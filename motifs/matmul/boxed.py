@@ -26,27 +26,21 @@ class Boxed:
     #: The operand's type, as the matrix unit names it.
     kind: str
     order: Literal["rows", "turned", "packed", "stages"]
-    #: The rows of a block's tile, and the blocks that have the same tile and each fetch a part.
+    #: The rows of a block's tile.
     rows: int
-    parts: int
     #: The extents of the two axes that a matrix's number is spread over, inner first; and whether each is a broadcast.
     matrices: tuple[tuple[int, bool], ...] = ((1, False), (1, False))
 
-    def boxes(self, first: Index, panel: Index, matrix: Index, part: Index) -> Iterator[tuple[list[Index], Index]]:
-        """The corners of a part's boxes, and the bytes from the panel's start to each. Stages' tiles are matrices."""
-        inner, own = self.matrices[0][0], (PANEL if self.order == "turned" else self.rows) // self.parts * part
+    def boxes(self, first: Index, panel: Index, matrix: Index) -> Iterator[tuple[list[Index], int]]:
+        """The corners of a panel's boxes, and the bytes from its start to each. For stages, a tile is a matrix."""
+        inner, column = self.matrices[0][0], panel * (PANEL if self.kind.endswith("16") else PANEL_BYTES)
         stack = [0 if n == 1 or flat else at for at, (n, flat) in zip((matrix % inner, matrix // inner), self.matrices)]
-        column = panel * (PANEL if self.kind.endswith("16") else PANEL_BYTES)
         if self.order == "turned":
-            for square in range(0, self.rows, PANEL):
-                yield [first + square, column + own, *stack], (square + own) * PANEL_BYTES
+            yield from (([first + row, column, *stack], row * PANEL_BYTES) for row in range(0, self.rows, PANEL))
+        elif self.order == "packed":
+            yield [0, panel * TILE_ROWS, first // TILE_ROWS, matrix], 0
         else:
-            corners: dict[str, list[Index]] = {
-                "rows": [column, first + own, *stack],
-                "packed": [0, panel * TILE_ROWS, (first + own) // TILE_ROWS, matrix],
-                "stages": [0, first + own, panel, matrix],
-            }
-            yield corners[self.order], own * PANEL_BYTES
+            yield [column, first, *stack] if self.order == "rows" else [0, 0, panel, matrix], 0
 
     def descriptor(self, panel: Pointer, row: Index, depth: int) -> Value:
         """For the rows from `row`, and quarter `depth` of the panel."""
@@ -89,14 +83,12 @@ def _named(arguments: Arguments, address: Argument, size: int, axes: list[Axis],
     return name_map(arguments, BoxMap(address, size, *(most(extent, 1) for extent, _ in axes), *strides, *box))
 
 
-def box_array(
-    arguments: Arguments, tensor: Tensor, kind: str, stacked: bool, turned: bool, rows: int, parts: int
-) -> Boxed:
+def box_array(arguments: Arguments, tensor: Tensor, kind: str, stacked: bool, turned: bool, rows: int) -> Boxed:
     axes, size = _lines(tensor, stacked, turned), tensor.dtype.size
-    box = (PANEL if turned else rows) // parts, 1
+    box = PANEL if turned else rows, 1
     name = _named(arguments, (tensor.source, tensor.offset * size), size, axes, box)
     matrices = [(int(n), same(stride, 0)) for n, stride in axes[2:]] + [(1, False)] * 2
-    return Boxed(name, kind, "turned" if turned else "rows", rows, parts, tuple(matrices[:2]))
+    return Boxed(name, kind, "turned" if turned else "rows", rows, tuple(matrices[:2]))
 
 
 def _dense_axes(*extents: Extent) -> list[Axis]:
@@ -107,13 +99,19 @@ def _dense_axes(*extents: Extent) -> list[Axis]:
     return axes
 
 
-def box_packed(arguments: Arguments, memory: str, shape: Packed, rows: int, parts: int) -> Boxed:
+def box_packed(arguments: Arguments, memory: str, shape: Packed, rows: int) -> Boxed:
     axes = _dense_axes(PANEL, shape.steps * TILE_ROWS, shape.arrangement.tiles, shape.matrices)
-    name = _named(arguments, arguments.values[memory], 2, axes, (TILE_ROWS, rows // parts // TILE_ROWS))
-    return Boxed(name, str(shape.format), "packed", rows, parts)
+    name = _named(arguments, arguments.values[memory], 2, axes, (TILE_ROWS, rows // TILE_ROWS))
+    return Boxed(name, str(shape.format), "packed", rows)
 
 
-def box_stages(arguments: Arguments, memory: str, kind: str, shape: tuple[Extent, ...], rows: int, parts: int) -> Boxed:
+def box_stages(arguments: Arguments, memory: str, kind: str, shape: tuple[Extent, ...]) -> Boxed:
     """`shape` counts the slots of a tile, its stages, and the tiles."""
-    name = _named(arguments, arguments.values[memory], 2, _dense_axes(PANEL, *shape), (rows // parts, 1))
-    return Boxed(name, kind, "stages", rows, parts)
+    name = _named(arguments, arguments.values[memory], 2, _dense_axes(PANEL, *shape), (shape[0], 1))
+    return Boxed(name, kind, "stages", shape[0])
+
+
+def box_strips(arguments: Arguments, x: Tensor, parts: int, tokens: int) -> str:
+    """A box is `parts` neighbouring panels of each of `tokens` rows."""
+    axes = [(PANEL, 1), (x.shape[-1] // PANEL, PANEL), *axes_of(x, False)]
+    return _named(arguments, (x.source, x.offset * 2), 2, axes, (parts, tokens))

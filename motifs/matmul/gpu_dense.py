@@ -1,35 +1,34 @@
 """Hopper's matmul for operands of 16 or 8 bits, which need no decoding and go from memory to the matrix unit as boxes.
 
 Blocks are persistent. One thread asks the copy engine for each operand, and is already fetching the next tile while
-the other waves finish this one. The blocks of a cluster work on neighbouring tiles, and fetch what they share once.
+the other waves finish this one. Clusters that fetch a shared operand once measured no faster.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from treadle.lang import (
-    BoxRing,
+    FilledRing,
     Index,
     Pointer,
     Value,
     Variable,
-    as_value,
     await_predecessor,
     block_index,
-    copy_box,
     f16,
     f32,
     i32,
     join,
-    join_cluster,
     lane_index,
     loop,
     otherwise,
     parameter,
     pointer,
+    prefetch_boxes,
     prefetch_map,
     release_successor,
     shared,
@@ -42,12 +41,13 @@ from treadle.lang import (
     when,
     zeros,
 )
+from treadle.lang.boxes import Boxes
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.boxed import PANEL_BYTES, Boxed
 from treadle.motifs.matmul.product import Epilogue, Product, in_neighbourhoods
 from treadle.motifs.matmul.stretches import Rounds, Streamed, Stretch
 
-WAVE_TOKENS = 16
+WAVE_TOKENS, _STAGING_PITCH = 16, 64
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,14 @@ class DenseTiling:
     #: The ring's slots, and the panels in each.
     slots: int
     panels: int = 1
-    #: A cluster's blocks: along the tokens, and along the bands.
-    tall: int = 1
-    wide: int = 1
-    #: With two, a block leaves room for one of the next launch, which then fetches its first weights early.
+    #: The blocks on each multiprocessor.
     residency: int = 1
     stream_k: bool = False
+    early: int = 16
 
     @property
     def rows(self) -> int:
         return self.bands * TILE_ROWS
-
-    @property
-    def blocks(self) -> int:
-        return self.tall * self.wide
 
     @property
     def consumers(self) -> int:
@@ -86,7 +80,7 @@ class DenseTiling:
     @property
     def chunk(self) -> int:
         """The rows whose sums a wave passes through shared memory at a time."""
-        return next(size for size in (64, 48, 32, 16) if self.rows % size == 0 and size * self.residency <= 64)
+        return next(size for size in (64, 48, 32, 16) if self.rows % size == 0)
 
     @property
     def step_bytes(self) -> int:
@@ -94,16 +88,16 @@ class DenseTiling:
 
     @property
     def staging_bytes(self) -> int:
-        return 4 * self.tokens * (self.chunk + 4)
+        return 4 * self.tokens * _STAGING_PITCH
 
     def __str__(self) -> str:
-        notes = f", clusters of {self.wide}x{self.tall}" * (self.blocks > 1) + ", two resident" * (self.residency > 1)
+        notes = f", {self.residency} resident" * (self.residency > 1)
         how = "stream-K" if self.stream_k else "persistent"
-        return f"{self.rows}x{self.tokens} {how}, {self.slots} slots of {self.panels}{notes}"
+        return f"{self.rows}x{self.tokens} {how}, {self.slots} slots of {self.panels}{notes} e{self.early}"
 
 
 class Job(NamedTuple):
-    """A stretch of a cluster's tile: which of slots and of rows that is, its matrix, and its used slots."""
+    """A stretch of a tile: which of slots and of rows that is, its matrix, and its used slots."""
 
     stretch: Stretch
     tile: Value
@@ -121,9 +115,9 @@ class DenseMatmul:
     x: Boxed
     weights: tuple[Boxed, ...]
     steps: int
-    #: Parameters: the counts of the tiles of slots and of the clusters, the rows' factors, and stream-K's memory.
+    #: Parameters: the counts of the tiles of slots and of the blocks, the rows' factors, and stream-K's memory.
     tiles: str
-    clusters: str
+    blocks: str
     factors: str | None
     workspace: tuple[str, ...]
 
@@ -137,12 +131,11 @@ class DenseMatmul:
 
     def body(self) -> None:
         tiling, role = self.tiling, wave_index() - self.tiling.consumers
-        join_cluster(tiling.blocks)
         release_successor()
         with when(role == 0):
             for operand in (self.x, *self.weights):
                 prefetch_map(operand.name)
-        ring, rounds = BoxRing(tiling.step_bytes, tiling.slots, 2, tiling.consumers), self.rounds()
+        ring, rounds = FilledRing(tiling.step_bytes, tiling.slots, 2, tiling.consumers), self.rounds()
         staging = shared(f32, tiling.staging_bytes // 4)
         with when(role >= 0):
             if tiling.is_heavy:
@@ -153,70 +146,69 @@ class DenseMatmul:
         with otherwise():
             if tiling.is_heavy:
                 warpgroup.keep_registers(232)
-            await_predecessor()
+            if not self.product.tokens.known_early:
+                await_predecessor()
             taken = variable(0)
             for job in self.jobs(rounds):
                 self.epilogues(job, 0, tiling.bands, staging, Epilogue.prefetch)
+                await_predecessor()
                 sums = self.multiply(ring, taken.get(), job.stretch.end - job.stretch.first)
                 taken += job.stretch.end - job.stretch.first
-                wave, waves = block_index() % tiling.blocks * tiling.consumers + wave_index(), tiling.consumers
-                with when(self.own_slots(job)[1] > 0), rounds.completed(job.stretch, sums, wave, waves * tiling.blocks):
+                with (
+                    when(self.own_slots(job)[1] > 0),
+                    rounds.completed(job.stretch, sums, wave_index(), tiling.consumers),
+                ):
                     self.finish(sums.get(), staging, job)
-        ring.close()
-
-    @property
-    def places(self) -> tuple[Value, Value]:
-        """This block's place in its cluster, along the tokens and along the bands."""
-        rank = block_index() % self.tiling.blocks
-        return rank % self.tiling.tall, rank // self.tiling.tall
-
-    @property
-    def bands_each(self) -> int:
-        return self.tiling.bands * self.tiling.wide
 
     def rounds(self) -> Rounds:
-        items = parameter(self.tiles).to(i32) * self.product.starts(self.bands_each)[-1]
-        sizes = items, self.steps, block_index() // self.tiling.blocks, parameter(self.clusters).to(i32)
+        items = parameter(self.tiles).to(i32) * self.product.starts(self.tiling.bands)[-1]
+        sizes = items, self.steps, block_index(), parameter(self.blocks).to(i32)
         return Streamed(*sizes, *self.workspace) if self.workspace else Rounds(*sizes)
 
-    def jobs(self, rounds: Rounds) -> Iterator[Job]:
-        tiles, blocks = parameter(self.tiles).to(i32), self.product.starts(self.bands_each)[-1]
-        for stretch in rounds.stretches():
-            tile, block = in_neighbourhoods(stretch.item, tiles, blocks, 16 // self.tiling.tall)
-            matrix, used = self.product.tokens.tile(tile, self.tiling.tokens * self.tiling.tall)
+    def jobs(self, rounds: Rounds, only_first: bool = False) -> Iterator[Job]:
+        tiles, blocks = parameter(self.tiles).to(i32), self.product.starts(self.tiling.bands)[-1]
+        for stretch in rounds.stretches(only_first):
+            tile, block = in_neighbourhoods(stretch.item, tiles, blocks, 16)
+            matrix, used = self.product.tokens.tile(tile, self.tiling.tokens)
             with when(used > 0):
                 yield Job(stretch, tile, block, matrix, used)
 
-    def produce(self, ring: BoxRing, rounds: Rounds, is_input: bool) -> None:
-        """A slot holds the input's panels, and then those of the weights."""
-        tiling, (down, across), taken = self.tiling, self.places, variable(0)
+    def sources(self, job: Job, is_input: bool) -> Iterator[tuple[Boxed, Callable[[Value], Boxes]]]:
+        """Branches to a job's operand, and gives its boxes for each step. A slot holds the input's panels first."""
+        tiling, start = self.tiling, 0 if is_input else self.tiling.tokens * self.tiling.panels
+
+        def boxes(operand: Boxed, first: Index, matrix: Index, step: Value) -> Boxes:
+            for panel in range(tiling.panels):
+                for corner, offset in operand.boxes(first, step * tiling.panels + panel, matrix):
+                    yield corner, (start + panel * operand.rows) * PANEL_BYTES + offset
+
+        if is_input:
+            first = self.product.tokens.first_in_matrix(job.tile, tiling.tokens)
+            yield self.x, partial(boxes, self.x, first, job.tile if self.x.order == "stages" else job.matrix)
+        else:
+            for (_, index), own in zip(self.product.each_segment(job.block, tiling.bands), self.weights, strict=True):
+                yield own, partial(boxes, own, index * tiling.rows, job.matrix)
+
+    def produce(self, ring: FilledRing, rounds: Rounds, is_input: bool) -> None:
+        """What may not be read before the previous launch ends can still be brought to the cache."""
         if is_input or not self.product.is_early:
+            for job in self.jobs(rounds, True) if self.product.tokens.known_early and self.tiling.early else ():
+                for operand, boxes in self.sources(job, is_input):
+                    for step in loop(
+                        job.stretch.first,
+                        smaller(job.stretch.first + min(ring.slots, self.tiling.early), job.stretch.end),
+                    ):
+                        prefetch_boxes(operand.name, boxes(step))
             await_predecessor()
-
-        def fetch(operand: Boxed, job: Job, first: Index, matrix: Index) -> None:
-            size, start = operand.rows * PANEL_BYTES, 0 if is_input else tiling.panels * tiling.tokens * PANEL_BYTES
-            sharing = [down + tiling.tall * i if is_input else across * tiling.tall + i for i in range(operand.parts)]
-            blocks = sum(as_value(1) << block for block in sharing) if operand.parts > 1 else None
-            for step in loop(job.stretch.first, job.stretch.end):
-                with ring.fill(taken + step - job.stretch.first, tiling.panels * size) as (buffer, signal):
-                    for panel in range(tiling.panels):
-                        boxes = operand.boxes(first, step * tiling.panels + panel, matrix, across if is_input else down)
-                        for corner, offset in boxes:
-                            copy_box(operand.name, corner, buffer + (start + panel * size + offset), signal, blocks)
-
+        taken = variable(0)
         for job in self.jobs(rounds):
-            if not is_input:
-                segments = self.product.each_segment(job.block, self.bands_each)
-                for (_, index), operand in zip(segments, self.weights, strict=True):
-                    fetch(operand, job, (index * tiling.wide + across) * tiling.rows, job.matrix)
-            elif self.x.order == "stages":
-                fetch(self.x, job, down * tiling.tokens, job.tile)
-            else:
-                first = self.product.tokens.first_in_matrix(job.tile, tiling.tokens * tiling.tall)
-                fetch(self.x, job, first + down * tiling.tokens, job.matrix)
+            for operand, boxes in self.sources(job, is_input):
+                size = self.tiling.panels * operand.rows * PANEL_BYTES
+                for step in loop(job.stretch.first, job.stretch.end):
+                    ring.fill(taken + step - job.stretch.first, operand.name, boxes(step), size)
             taken += job.stretch.end - job.stretch.first
 
-    def multiply(self, ring: BoxRing, taken: Value, steps: Index) -> Variable:
+    def multiply(self, ring: FilledRing, taken: Value, steps: Index) -> Variable:
         tiling, x, weights = self.tiling, self.x, self.weights[0]
         kinds, turned = (x.kind, weights.kind), (x.order == "turned", weights.order == "turned")
         sums = variable(zeros(i32 if x.kind == "int8" else f32, tiling.rows // 2))
@@ -258,35 +250,40 @@ class DenseMatmul:
 
     def own_slots(self, job: Job) -> tuple[Value, Value]:
         """This wave's first slot, and how many of its slots are used."""
-        tiling, own = self.tiling, wave_index() * WAVE_TOKENS
-        first = self.places[0] * tiling.tokens + own
-        used = smaller(smaller(job.used - first, tiling.tokens - own), WAVE_TOKENS)
-        return job.tile * (tiling.tokens * tiling.tall) + first, used
+        first = wave_index() * WAVE_TOKENS
+        return job.tile * self.tiling.tokens + first, smaller(job.used - first, WAVE_TOKENS)
 
     def epilogues(self, job: Job, first: Index, bands: int, sums: Pointer, act: Callable[[Epilogue], None]) -> None:
         """Acts on this wave's epilogue for some of the block's bands, whose sums are in shared memory."""
         tiling, (slot, used) = self.tiling, self.own_slots(job)
 
         def read(token: Index, place: Index, lanes: int) -> Value:
-            values = (sums + token * (tiling.chunk + 4) + place).load(lanes)
+            values = join(_staged(sums, token, place + start).load(min(lanes, 4)) for start in range(0, lanes, 4))
             return values * pointer(self.factors, f32)[slot + token] if self.factors else values
 
-        for segment, index in self.product.each_segment(job.block, self.bands_each):
-            band = (index * tiling.wide + self.places[1]) * tiling.bands + first
+        for segment, index in self.product.each_segment(job.block, tiling.bands):
+            band = index * tiling.bands + first
             with when(band < segment.bands):
                 act(Epilogue(segment, self.product.tokens, band, bands, slot, used, read, 8, by_wave=True))
 
     def finish(self, sums: Value, staging: Pointer, job: Job) -> None:
         """Each wave passes its sums through its own shared memory, a chunk at a time."""
-        tiling, pitch = self.tiling, self.tiling.chunk + 4
-        own, (row, column) = staging + wave_index() * (WAVE_TOKENS * pitch), target().matrices[f16].c(lane_index(), 0)
+        tiling, own = self.tiling, staging + wave_index() * (WAVE_TOKENS * _STAGING_PITCH)
+        row, column = target().matrices[f16].c(lane_index(), 0)
         bands, batch = tiling.chunk // TILE_ROWS, min(tiling.chunk // TILE_ROWS, 4 if tiling.rows <= 128 else 2)
         for chunk in loop(tiling.rows // tiling.chunk):
             for number, values in enumerate(sums.split(tiling.chunk // 2)):
                 with when(chunk == number):
                     for place, pair in enumerate(values.split(2)):
-                        (own + row * pitch + column + (place % 2 * 8 * pitch + place // 2 * 8)).store(pair)
+                        (_staged(own, row, column + place // 2 * 8) + place % 2 * 8 * _STAGING_PITCH).store(pair)
                     warpgroup.held(pair)  # LLVM would otherwise share the stores, and move every sum to feed them.
             wave_barrier()
             self.epilogues(job, chunk * bands, bands, own, lambda epilogue: epilogue.run(batch))
             wave_barrier()
+
+
+def _staged(memory: Pointer, token: Index, place: Index) -> Pointer:
+    """Four tokens' runs of eight sums are written at once, and one token's halves of eight runs are read at once.
+    This order of the halves gives each a bank of its own."""
+    half = place // 4 % 2
+    return memory + (token * _STAGING_PITCH + 32 * half + 4 * (place // 8 ^ (token % 4 * 2 + half)) + place % 4)

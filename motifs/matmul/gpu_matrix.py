@@ -28,7 +28,6 @@ from treadle.lang import (
     loop,
     parameter,
     pointer,
-    ring,
     shared,
     smaller,
     thread_index,
@@ -38,7 +37,7 @@ from treadle.lang import (
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.multipliers import DEPTH, MULTIPLIERS, PARTS, Multiplier, Widener
 from treadle.motifs.matmul.product import Epilogue, Product, ReadSums, Share, in_neighbourhoods
-from treadle.motifs.matmul.stages import PreparedStages
+from treadle.motifs.matmul.stages import BoxedStages, PreparedStages
 from treadle.motifs.matmul.streams import stream, take_all
 
 
@@ -92,7 +91,7 @@ class MatrixMatmul:
     name: str
     product: Product
     tiling: MatrixTiling
-    activations: PreparedStages
+    activations: PreparedStages | BoxedStages
     #: The parameters that count the tiles of slots, and that point at room for the splits' sums.
     tiles: str
     partials: str | None
@@ -166,10 +165,7 @@ class MatrixMatmul:
             [Widener(magnitudes[band * TILE_ROWS + s // PARTS] if magnitudes else None) for s in multiplier.strips]
             for band in bands
         ]
-        activations = ring(
-            lambda step: prepared.stage(tile, (split * ring_steps + step) * tiling.stages),
-            ring_steps, tiling.stages * prepared.stage_bytes, tiling.slots,
-        )  # fmt: skip
+        activations = prepared.ring(tile, split * ring_steps, ring_steps, tiling.stages, tiling.slots, tiling.tokens)
         if self.product.is_early:
             await_predecessor()
         activations.start()
@@ -182,16 +178,16 @@ class MatrixMatmul:
                 pointer(prepared.factors, f32)[tile * tiling.tokens + slot] if prepared.factors else 1.0
             )
 
-        own_stages = tiling.stages // tiling.waves_k
+        own_stages, stage_bytes = tiling.stages // tiling.waves_k, tiling.tokens * prepared.order.row_bytes
         multiplier.settle()
         for turn in loop(turns):
             with take_all(weights, turn) as strips:
                 for first in range(0, stages, own_stages):
                     step = turn * (stages // own_stages) + first // own_stages
-                    data = activations.acquire(step) + wave_k * (own_stages * prepared.stage_bytes)
+                    data = activations.acquire(step) + wave_k * (own_stages * stage_bytes)
                     for stage in range(own_stages):
                         multiplier.multiply(
-                            strips, wideners, (first + stage) * DEPTH, data + stage * prepared.stage_bytes
+                            strips, wideners, (first + stage) * DEPTH, data + stage * stage_bytes * prepared.is_apart
                         )
                     with when(not multiplier.lag or step > 0):
                         activations.release(step - multiplier.lag)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 
-from treadle.lang import f32, ring_bytes
+from treadle.lang import f16, f32, ring_bytes
+from treadle.lang.tiles import PANEL
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.gpu_matrix import MatrixTiling
 from treadle.motifs.matmul.gpu_vector import VectorTiling
@@ -57,6 +59,7 @@ def vector(problem: MatmulProblem, fused: bool) -> list[Offer]:
         serial = -(-blocks // target.processors) * (
             tiling.bands * turns * 0.1e-6 + fused * 0.1e-6 * problem.columns / (8 * target.wave * waves)
         )
+        memory *= 1.7 if problem.plain else 1  # A plain array comes through registers, with less in flight.
         offers.append(Offer(target.launch_seconds + memory + serial / 2, tiling))
     if not offers:
         raise Refusal("the prepared row does not fit shared memory")
@@ -149,6 +152,7 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
                     yield replace(tiling, clustered=True)
 
 
+@lru_cache(4)
 def matrix(problem: MatmulProblem, skinny: bool) -> list[Offer]:
     scalar = problem.operand_type is f32
     sizes = ((2, 4, 8) if skinny else (16, 32)) if scalar else (8, 16, 32, 64) if skinny else (64, 128, 256)
@@ -158,3 +162,13 @@ def matrix(problem: MatmulProblem, skinny: bool) -> list[Offer]:
     if not offers:
         raise Refusal("no tiling fits the registers and shared memory")
     return offers
+
+
+def direct(problem: MatmulProblem) -> list[Offer]:
+    """The skinny tilings that can read the input where it lies. No launch before them clears a counter."""
+    if not (problem.is_integer and problem.input_copies and problem.input_type is f16) or problem.chosen:
+        raise Refusal("it needs Hopper, one quantised matrix, default precision, and aligned rows of f16 in memory")
+    if problem.columns % PANEL or problem.origins[0].turned:
+        raise Refusal(f"it needs rows of a multiple of {PANEL} columns")
+    offers = [offer for offer in matrix(problem, True) if offer.setting.multiplier == "wave"]
+    return [offer for offer in offers if offer.setting.clustered or offer.setting.splits == 1]

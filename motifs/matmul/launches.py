@@ -24,21 +24,21 @@ from treadle.lang import f16, f32, i32, u8
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.formats.weight import Packing
 from treadle.motifs.matmul import gpu_tilings
-from treadle.motifs.matmul.boxed import Boxed, box_array, box_packed, box_stages
+from treadle.motifs.matmul.boxed import Boxed, box_array, box_packed, box_stages, box_strips
 from treadle.motifs.matmul.combine import combine
 from treadle.motifs.matmul.cpu import CpuMatmul, CpuTiling
-from treadle.motifs.matmul.dense_tilings import most_clusters, steps_of
+from treadle.motifs.matmul.dense_tilings import steps_of
 from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.gpu_dense import WAVE_TOKENS, DenseMatmul, DenseTiling
 from treadle.motifs.matmul.gpu_matrix import MatrixMatmul, MatrixTiling
 from treadle.motifs.matmul.gpu_vector import VectorMatmul, VectorTiling
-from treadle.motifs.matmul.multipliers import MULTIPLIERS, StageOrder
+from treadle.motifs.matmul.multipliers import MULTIPLIERS, PARTS, StageOrder
 from treadle.motifs.matmul.operand_routes import COMBINE, after_combining, moved
 from treadle.motifs.matmul.origins import Origin, stored, turned_term
 from treadle.motifs.matmul.prepare import Destination, Input, Prepare, PreparedRows
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.motifs.matmul.product import Product, Segment
-from treadle.motifs.matmul.stages import PreparedStages
+from treadle.motifs.matmul.stages import BoxedStages, PreparedStages
 from treadle.motifs.matmul.tokens import BatchedTokens, ChosenTokens, Sort, SortedTokens, Tokens
 from treadle.motifs.rows.core import launch_map, team_for
 from treadle.routing import Route
@@ -52,7 +52,6 @@ class Launches:
         self.weight = first.inputs[1] if problem.plain else None
         self.rows = product(self.x.shape[:-1])
         self.slots = self.tiling.slots if isinstance(self.tiling, CpuTiling) else getattr(self.tiling, "tokens", 1)
-        self.slots *= getattr(self.tiling, "tall", 1)
         self.tiles = ceil_div(self.rows, self.slots)
         if problem.even:
             self.tiles = problem.matrices * ceil_div(self.x.shape[-2], self.slots)
@@ -192,36 +191,36 @@ class Launches:
     def dense(self, tiling: DenseTiling) -> None:
         problem, plan, is_direct = self.problem, self.plan, len(self.route.kernels) == 1
         stages = None if is_direct else self.prepared_stages("wave", problem.steps * problem.span, swizzled=False)
-        most, items = most_clusters(problem.target, tiling), self.tiles * problem.blocks(tiling.bands * tiling.wide)
-        clusters = least(items * most if tiling.stream_k else items, most)
+        most, items = problem.target.processors * tiling.residency, self.tiles * problem.blocks(tiling.bands)
+        blocks = least(items * most if tiling.stream_k else items, most)
         workspace = self.stream_workspace(tiling, most) if tiling.stream_k else ()
         arguments = plan.arguments(self.group)
         work, factors = self.product(arguments), None
 
-        def boxed(tensor: Tensor, origin: Origin, stacked: bool, *tile: int) -> Boxed:
+        def boxed(tensor: Tensor, origin: Origin, stacked: bool, rows: int) -> Boxed:
             kind = origin.codes or tensor.dtype.name
-            return box_array(arguments, stored(tensor, origin), kind, stacked, origin.turned, *tile)
+            return box_array(arguments, stored(tensor, origin), kind, stacked, origin.turned, rows)
 
         if stages:
             prepared, shape = stages(arguments), (self.slots, problem.steps, self.tiles)
-            x = box_stages(arguments, prepared.memory, problem.operand_type.name, shape, tiling.tokens, tiling.wide)
+            x = box_stages(arguments, prepared.memory, problem.operand_type.name, shape)
             factors = prepared.factors
         else:
-            x = boxed(self.x, problem.origins[0], problem.even, tiling.tokens, tiling.wide)
+            x = boxed(self.x, problem.origins[0], problem.even, tiling.tokens)
         weights = tuple(
-            box_packed(arguments, str(segment.memory), segment.shape, tiling.rows, tiling.tall)
+            box_packed(arguments, str(segment.memory), segment.shape, tiling.rows)
             if self.weight is None
-            else boxed(self.weight, problem.origins[1], True, tiling.rows, tiling.tall)
+            else boxed(self.weight, problem.origins[1], True, tiling.rows)
             for segment in work.segments
         )
-        counts = steps_of(problem, tiling), arguments.variable(self.tiles), arguments.variable(clusters)
+        counts = steps_of(problem, tiling), arguments.variable(self.tiles), arguments.variable(blocks)
         memory = tuple(map(arguments.address, workspace))
         schedule = DenseMatmul(self.route.family, work, tiling, x, weights, *counts, factors, memory)
-        arguments.launch(schedule, clusters * tiling.blocks, "matmul")
+        arguments.launch(schedule, blocks, "matmul")
 
-    def stream_workspace(self, tiling: DenseTiling, clusters: int) -> tuple[Tensor, Tensor]:
+    def stream_workspace(self, tiling: DenseTiling, blocks: int) -> tuple[Tensor, Tensor]:
         """Room for stream-K's sums, and its counters, which a launch of their own clears."""
-        waves, arguments = clusters * tiling.blocks * tiling.consumers, self.plan.arguments(self.group)
+        waves, arguments = blocks * tiling.consumers, self.plan.arguments(self.group)
         counters = self.plan.scratch(i32, waves)
         clear = Apply(Store(), (arguments.operand(counters, waves), Scalar(arguments.variable(0))), i32)
         launch_map(arguments, (clear,), 1, waves, core="clear")
@@ -232,11 +231,11 @@ class Launches:
         columns = gpu_tilings.matrix_turns(problem, tiling) * tiling.waves_k * tiling.splits * problem.span
         slots, blocks = self.tiles * tiling.tokens, problem.blocks(tiling.waves_n * tiling.bands)
         meets = tiling.splits > 1 and not tiling.clustered
-        stages = self.prepared_stages(tiling.multiplier, columns, blocks * meets)
+        is_direct = len(self.route.kernels) == 1
+        stages = None if is_direct else self.prepared_stages(tiling.multiplier, columns, blocks * meets)
         arguments = plan.arguments(self.group)
+        x = stages(arguments) if stages else BoxedStages(box_strips(arguments, self.x, PARTS, tiling.tokens), columns)
         partials = arguments.address(plan.scratch(f32, slots, blocks * tiling.splits * tiling.rows)) if meets else None
         threads, tiles = tiling.waves_n * tiling.waves_k * problem.target.wave, arguments.variable(self.tiles)
-        schedule = MatrixMatmul(
-            self.route.family, self.product(arguments), tiling, stages(arguments), tiles, partials, threads
-        )
+        schedule = MatrixMatmul(self.route.family, self.product(arguments), tiling, x, tiles, partials, threads)
         arguments.launch(schedule, self.tiles * (blocks * tiling.splits), "matmul")

@@ -59,6 +59,18 @@ class StageOrder:
         swizzled = place ^ token % 8 * 8 if self.swizzled and self.dtype.bits == 16 else place
         return stage.cast(self.dtype) + (token * STAGE_COLUMNS + swizzled)
 
+    def operands(self, stage: Pointer, first: int, token: Index, part: Index, place: int, tokens_on: int) -> Pointer:
+        """Eight values from `place` on, of the stage that starts at column `first` of the strips."""
+        return self.address(stage, token, part * DEPTH + place) + tokens_on * STAGE_COLUMNS
+
+
+@dataclass(frozen=True)
+class StripOrder(StageOrder):
+    """All the stages of a tile are together, as each token's four strips in turn."""
+
+    def operands(self, stage: Pointer, first: int, token: Index, part: Index, place: int, tokens_on: int) -> Pointer:
+        return Tile(stage.cast(self.dtype), 0).at(token * PARTS + part, first + place, tokens_on * PARTS)
+
 
 def _by_part(part: Any, place: Any) -> Any:
     return part * DEPTH + place
@@ -91,12 +103,10 @@ class Widener:
             return join(strip.contents()).view(format.dtype)[first : first + DEPTH]
         format, (scale, offset) = strip.format, strip.affine(first // strip.format.group)
         zero, unit = format.byte_zero, self.inverse * 2.0**-24 if self.subnormal else self.inverse
+        scale, offset = scale * self.inverse, None if offset is None else offset * unit
         if self.subnormal and zero:
-            offset = scale * -zero if offset is None else fma(scale, -zero, offset)
-        scale, offset = (
-            (scale * self.inverse).spread(2).to(f16),
-            None if offset is None else (offset * unit).spread(2).to(f16),
-        )
+            offset = scale * (-zero * 2.0**-24) if offset is None else fma(scale, -zero * 2.0**-24, offset)
+        scale, offset = scale.spread(2).to(f16), None if offset is None else offset.spread(2).to(f16)
         # Odd quads lie four bits up. Where a half has room for that, a smaller scale is cheaper than a shift.
         can_stay = self.subnormal and format.codes.width <= 6 and not format.codebook
         pairs = []
@@ -196,11 +206,11 @@ class WaveMultiplier(Multiplier):
     ) -> None:
         matrix, weights = self.matrix, [self.fragments(*band, first) for band in zip(strips, wideners)]
         token = matrix.b(lane_index(), 0)[1]
-        pieces = [
-            self.order.address(stage, token, self.part * DEPTH + start) for start in range(0, self.parts * DEPTH, 8)
-        ]
         for column in range(self.tokens // matrix.columns):
-            values = join((piece + column * matrix.columns * STAGE_COLUMNS).load(8) for piece in pieces)
+            values = join(
+                self.order.operands(stage, first, token, self.part, start, column * matrix.columns).load(8)
+                for start in range(0, self.parts * DEPTH, 8)
+            )
             for step, activations in enumerate(values.split(self.depth)):
                 for sums, own in zip(self.sums, weights):
                     sums[column].set(run(matrix.instruction, sums[column], own[step], activations[self.b_slots]))

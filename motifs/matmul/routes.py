@@ -48,7 +48,8 @@ def _doubled(offers: Offers, is_unsuited: Callable[[MatmulProblem], bool]) -> Of
 
 
 def _is_large(problem: MatmulProblem) -> bool:
-    return problem.matrices == 1 and problem.bands * TILE_ROWS * problem.columns >= 1 << 24
+    is_plain = problem.plain and problem.target.is_gpu
+    return problem.matrices == 1 and not is_plain and problem.bands * TILE_ROWS * problem.columns >= 1 << 24
 
 
 def _vector(offers: Offers) -> Offers:
@@ -93,6 +94,7 @@ MATMUL: RouteTable[MatmulProblem] = RouteTable(
         Edge(
             "skinny_matrix", "stages", "published", _on(_skinny(lambda p: gpu_tilings.matrix(p, True)), None), "skinny"
         ),
+        Edge("direct_matrix", "input", "published", _on(_skinny(gpu_tilings.direct), None), "skinny"),
         Edge("tiled_matrix", "stages", "published", _on(lambda p: gpu_tilings.matrix(p, False), None), "tiled"),
         *(
             Edge(

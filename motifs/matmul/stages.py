@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle.lang import (
+    BoxRing,
     Index,
     Pointer,
     Value,
     as_value,
     clamp,
     exponent_of,
+    f16,
     f32,
     i32,
     i64,
@@ -19,6 +21,8 @@ from treadle.lang import (
     loop,
     pointer,
     power_of_two,
+    prefetch_map,
+    ring,
     run,
     select,
     target,
@@ -27,7 +31,10 @@ from treadle.lang import (
     u32,
     when,
 )
-from treadle.motifs.matmul.multipliers import DEPTH, PARTS, STAGE_COLUMNS, StageOrder
+from treadle.lang.boxes import Boxes
+from treadle.lang.rings import Ring
+from treadle.lang.tiles import PANEL
+from treadle.motifs.matmul.multipliers import DEPTH, MULTIPLIERS, PARTS, STAGE_COLUMNS, StageOrder, StripOrder
 from treadle.motifs.matmul.prepare import Input
 
 
@@ -44,6 +51,9 @@ class PreparedStages:
     #: With split columns: counters that the multiply needs zeroed, and how many each tile has.
     counters: tuple[str, int] | None
 
+    #: The stages of a step lie one after another.
+    is_apart = True
+
     @property
     def stage_bytes(self) -> int:
         return self.tokens * self.order.row_bytes
@@ -51,6 +61,10 @@ class PreparedStages:
     def stage(self, tile: Index, index: Index) -> Pointer:
         stages = self.columns // STAGE_COLUMNS
         return pointer(self.memory, u8) + (as_value(tile).to(i64) * stages + index) * self.stage_bytes
+
+    def ring(self, tile: Value, first: Value, steps: int, stages: int, slots: int, tokens: int) -> Ring:
+        """Of `steps` steps of so many `stages`, from step `first`."""
+        return ring(lambda step: self.stage(tile, (first + step) * stages), steps, stages * self.stage_bytes, slots)
 
     def fill(self, source: Input, row: Index, slot: Index, team: int) -> None:
         sweep, order, span = source.sweep(row, team, 8), self.order, PARTS * self.strip
@@ -79,6 +93,25 @@ class PreparedStages:
             with when(slot % self.tokens == 0):
                 for counter in loop(thread_index(), count, team):
                     pointer(name, i32)[slot // self.tokens * count + counter] = 0
+
+
+@dataclass(frozen=True)
+class BoxedStages:
+    """An f16 input that the copy engine reads where it lies, for strips as wide as its panels."""
+
+    name: str
+    columns: int
+    order, strip, factors, counters, is_apart = StripOrder(f16, *MULTIPLIERS["wave"][1:]), PANEL, None, None, False
+
+    def ring(self, tile: Value, first: Value, steps: int, stages: int, slots: int, tokens: int) -> Ring:
+        size = tokens * self.order.row_bytes
+
+        def boxes(step: Value) -> Boxes:
+            return (([0, (first + step) * stages + at, tile * tokens, 0], at * size) for at in range(0, stages, PARTS))
+
+        with when(thread_index() == 0):
+            prefetch_map(self.name)
+        return BoxRing(self.name, boxes, steps, stages * size, slots)
 
 
 def _traded(values: Value, member: Index, apart: int) -> Value:

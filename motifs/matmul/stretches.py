@@ -1,6 +1,6 @@
-"""How a persistent launch divides its tiles among its teams of blocks.
+"""How a persistent launch divides its tiles among its blocks.
 
-Teams take whole tiles in turn. With stream-K, the steps of the tiles that are left after the last whole round are
+Blocks take whole tiles in turn. With stream-K, the steps of the tiles that are left after the last whole round are
 dealt out evenly instead. Each wave then leaves its sums in memory, and the last to arrive adds them in a fixed order.
 """
 
@@ -15,6 +15,7 @@ from treadle.lang import (
     Pointer,
     Value,
     Variable,
+    as_value,
     f32,
     i32,
     i64,
@@ -44,34 +45,34 @@ class Stretch:
 
 
 class Rounds:
-    def __init__(self, items: Value, steps: int, team: Value, teams: Value) -> None:
-        self.items, self.steps, self.team, self.teams = items, steps, team, teams
+    def __init__(self, items: Value, steps: int, block: Value, blocks: Value) -> None:
+        self.items, self.steps, self.block, self.blocks = items, steps, block, blocks
 
-    def stretches(self) -> Iterator[Stretch]:
-        for item in loop(self.team, self.items, self.teams):
+    def stretches(self, only_first: bool) -> Iterator[Stretch]:
+        for item in [self.block] if only_first else loop(self.block, self.items, self.blocks):
             yield Stretch(item, 0, self.steps)
 
     @contextmanager
     def completed(self, stretch: Stretch, sums: Variable, wave: Value, waves: int) -> Iterator[None]:
-        """Runs its body in the one wave that has a tile's whole sums. Each team has `waves`, and this is `wave`."""
+        """Runs its body in the one wave that has a tile's whole sums. Each block has `waves`, and this is `wave`."""
         yield
 
 
 class Streamed(Rounds):
-    """`memory` has room for two tiles of sums for each team, and `counters` a zero for each wave of each team."""
+    """`memory` has room for two tiles of sums for each block, and `counters` a zero for each wave of each block."""
 
-    def __init__(self, items: Value, steps: int, team: Value, teams: Value, memory: str, counters: str) -> None:
-        super().__init__(items, steps, team, teams)
-        self.memory, self.counters, self.rounds = pointer(memory, f32), pointer(counters, i32), items // teams
-        self.whole = self.rounds * teams
-        self.share = larger(((items - self.whole) * steps + teams - 1) // teams, min(SHORTEST, steps))
+    def __init__(self, items: Value, steps: int, block: Value, blocks: Value, memory: str, counters: str) -> None:
+        super().__init__(items, steps, block, blocks)
+        self.memory, self.counters, self.rounds = pointer(memory, f32), pointer(counters, i32), items // blocks
+        self.whole = self.rounds * blocks
+        self.share = larger(((items - self.whole) * steps + blocks - 1) // blocks, min(SHORTEST, steps))
 
-    def stretches(self) -> Iterator[Stretch]:
+    def stretches(self, only_first: bool) -> Iterator[Stretch]:
         """A share is at most a tile long, so it meets at most two."""
-        start, steps = self.team * self.share, self.steps
-        for turn in loop(self.rounds + 2):
+        start, steps = self.block * self.share, self.steps
+        for turn in [as_value(0)] if only_first else loop(self.rounds + 2):
             is_whole, tile = turn < self.rounds, start // steps + turn - self.rounds
-            item = select(is_whole, turn * self.teams + self.team, self.whole + tile)
+            item = select(is_whole, turn * self.blocks + self.block, self.whole + tile)
             first = select(is_whole, 0, larger(start - tile * steps, 0))
             end = select(is_whole, steps, smaller(start + self.share - tile * steps, steps))
             with when((item < self.items) & (first < end)):
@@ -81,14 +82,14 @@ class Streamed(Rounds):
     def completed(self, stretch: Stretch, sums: Variable, wave: Value, waves: int) -> Iterator[None]:
         tile, is_last = stretch.item - self.whole, variable(1)
 
-        def pieces(team: Value) -> list[Pointer]:
-            place = 2 * team + tile - team * self.share // self.steps
+        def pieces(block: Value) -> list[Pointer]:
+            place = 2 * block + tile - block * self.share // self.steps
             own = self.memory + (place * waves + wave).to(i64) * (32 * sums.lanes) + 4 * lane_index()
             return [own + 32 * first for first in range(0, sums.lanes, 4)]
 
         with when(stretch.end - stretch.first < self.steps):
             low, high = tile * self.steps // self.share, ((tile + 1) * self.steps - 1) // self.share + 1
-            for piece, values in zip(pieces(self.team), sums.get().split(4)):
+            for piece, values in zip(pieces(self.block), sums.get().split(4)):
                 piece.store(values)
             wave_barrier()
             with when(lane_index() == 0):
@@ -97,7 +98,7 @@ class Streamed(Rounds):
             is_last.set(shuffle(is_last.get(), 0))
             with when(is_last != 0):
                 sums.set(zeros(f32, sums.lanes))
-                for team in loop(low, high):
-                    sums += join(piece.load(4) for piece in pieces(team))
+                for block in loop(low, high):
+                    sums += join(piece.load(4) for piece in pieces(block))
         with when(is_last != 0):
             yield

@@ -58,7 +58,6 @@ class BatchedTokens(Tokens):
     each: str
     tiles: str
     size: int
-    known_early = False
 
     def _locate(self, tile: Index) -> tuple[Value, Value]:
         """A tile's matrix, and its first row among that matrix's."""

@@ -1,10 +1,10 @@
 """The kernel language: plain Python functions over traced values. See docs/language.md."""
 
 from treadle.lang import warpgroup
-from treadle.lang.boxes import BoxRing, copy_box, prefetch_map
+from treadle.lang.boxes import BoxRing, FilledRing, prefetch_boxes, prefetch_map
 from treadle.lang.bytewise import ByteSum, byte_bias, look_up, look_up_nibbles
 from treadle.lang.chip import Instruction, Matrix, Target
-from treadle.lang.clusters import Inbox, join_cluster
+from treadle.lang.clusters import Inbox
 from treadle.lang.control import leave, loop, otherwise, repeat, when
 from treadle.lang.ir import BoxMap, Kernel
 from treadle.lang.math import (

@@ -109,12 +109,8 @@ RECORDS: dict[str, Any] = {
     "hold": _hold,
     "prefetch_map": effect("prefetch.tensormap [{0}];", MAP),
     "copy_box": effect(_COPY_BOX + " [{0}], [{1}, {2}], [{3}];", SHARED, MAP, CORNER, SHARED, meaning="copy_box"),
-    "copy_box_to_many": effect(
-        "{{ .reg .b16 blocks; cvt.u16.u32 blocks, {4}; "
-        + (_COPY_BOX + ".multicast::cluster [{0}], [{1}, {2}], [{3}], blocks; }}"),
-        *(SHARED, MAP, CORNER, SHARED, WORD),
-        meaning="copy_box",
-    ),
+    "prefetch_box": effect("cp.async.bulk.prefetch.tensor.4d.L2.global [{0}, {1}];", MAP, CORNER),
+    # It orders the making of signals, and no other memory.
     "cluster_barrier": effect(
         "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;", collective=True
     ),
@@ -126,6 +122,5 @@ RECORDS: dict[str, Any] = {
         lambda machine, *operands: machine.in_block(*operands),
         effects=True,
     ),
-    "arrive_in_cluster": effect("mbarrier.arrive.shared::cluster.b64 _, [{0}];", SHARED, meaning="arrive"),
     "send": _send,
 }

@@ -54,6 +54,13 @@ def _load_matrices(turned: bool) -> Instruction:
     return Instruction("ldmatrix", spelling, (SHARED,), (u32, 4), meaning, effects=True, collective=True)
 
 
+def _permuted(low: np.ndarray, high: np.ndarray, selector: np.ndarray) -> np.ndarray:
+    """Three bits of each nibble pick a byte. The fourth asks for its sign instead."""
+    nibbles = selector >> np.arange(0, 16, 4)
+    picked = pick_bytes(low, high, nibbles & 7).view(np.int8)
+    return np.where(nibbles & 8, picked >> 7, picked).view(np.uint32)
+
+
 _AMPERE = {
     "load_matrices": _load_matrices,
     "shuffle": Instruction(
@@ -73,7 +80,7 @@ _AMPERE = {
         Intrinsic("llvm.nvvm.prmt({0}, {1}, {2})"),
         (WORD, WORD, WORD),
         WORD,
-        lambda low, high, selector: pick_bytes(low, high, selector >> np.arange(0, 16, 4) & 7),
+        _permuted,
     ),
     "exp2": Instruction(
         "ex2", Assembly("ex2.approx.ftz.f32 {r}, {0};"), ((f32, 1),), (f32, 1), exp2_without_subnormals

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from treadle.lang import Instruction, u32
@@ -19,7 +18,7 @@ def effect(text: str, *operands: Type, meaning: str | None = None, collective: b
         if meaning:
             getattr(machine, meaning)(*values)
 
-    name = re.findall(r"[\w.:]+", text.rstrip("; }").rpartition("; ")[2])[0]
+    name = text.rpartition("; ")[2].split()[0].rstrip(";")
     return Instruction(name, Assembly(text), operands, None, mean, True, collective)
 
 

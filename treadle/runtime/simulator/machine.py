@@ -234,19 +234,13 @@ class BlockMachine:
             threads = np.full(len(steps), thread)
             self._deliver(to + steps, self.memory.load(start + steps, threads, _PIECE, _PIECE), threads, offset)
 
-    def copy_box(
-        self, destination: np.ndarray, map: np.ndarray, corner: np.ndarray, signal: np.ndarray, *blocks: np.ndarray
-    ) -> None:
-        pitch = self.shared.pitch
+    def copy_box(self, destination: np.ndarray, map: np.ndarray, corner: np.ndarray, signal: np.ndarray) -> None:
         for place, thread in enumerate(self.mask.threads.tolist()):
-            to, offset = int(destination[place, 0]), int(signal[place, 0])
-            if to % 128:
+            if (to := int(destination[place, 0])) % 128:
                 raise Violation(f"misaligned access: thread {thread} copies a box to byte {to}, not a multiple of 128")
             data = read_box(self.memory, BoxMap(*map[place].tolist()), corner[place].tolist(), thread)
-            threads, places = np.full(len(data), thread), to % pitch + _PIECE * np.arange(len(data))
-            chosen = int(blocks[0][place, 0]) if blocks else 1 << to // pitch
-            for start in (rank * pitch for rank in range(self.cluster) if chosen >> rank & 1):
-                self._deliver(start + (places ^ places >> 3 & 0x70), data, threads, start + offset % pitch)
+            places = to + _PIECE * np.arange(len(data))
+            self._deliver(places ^ places >> 3 & 0x70, data, np.full(len(data), thread), int(signal[place, 0]))
 
     def send(self, destination: np.ndarray, values: np.ndarray, signal: np.ndarray) -> None:
         data = np.ascontiguousarray(values).view(np.uint8)
