@@ -83,7 +83,10 @@ def look_up_nibbles(table: Sequence[int], codes: Value, half: int) -> Value:
     if is_signed_alike(table, 3):
         # A selector with its top bit set gives a byte's sign, eight times. The upper table is made to cancel that.
         words = _words([*table[:8], *(high ^ 255 * (high >> 7) for high in table[8:])])
-        low, high = (run("permute_nibbles", *words[i : i + 2], (codes ^ i * 0x44444444) >> 16 * half) for i in (0, 2))
+        low, high = (
+            run("permute_nibbles", run("in_register", words[i]), words[i + 1], (codes ^ i * 0x44444444) >> 16 * half)
+            for i in (0, 2)
+        )
         entries: Value = low ^ high
         return entries
     words, within, side = _words(table), codes & 0x77777777, codes >> 1 & 0x44444444 | 0x32103210
@@ -93,7 +96,7 @@ def look_up_nibbles(table: Sequence[int], codes: Value, half: int) -> Value:
 
 
 def is_signed_alike(table: Sequence[int], bit: int) -> bool:
-    """Whether the top bit of an entry is the same whatever this bit of its code is. If bit 3 is, a look-up is cheaper."""
+    """Whether an entry's top bit does not depend on this bit of its code. For bit 3, a look-up is then cheaper."""
     return all(entry >> 7 == table[code ^ 1 << bit] >> 7 for code, entry in enumerate(table))
 
 

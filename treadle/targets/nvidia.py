@@ -82,6 +82,14 @@ _AMPERE = {
         WORD,
         _permuted,
     ),
+    # The same word. The assembler would otherwise fetch a constant anew for each instruction that wants a register.
+    "in_register": Instruction(
+        "in_register",
+        Assembly("{{ .reg .b32 one; mov.u32 one, %lanemask_eq; popc.b32 one, one; mul.lo.u32 {r}, one, {0}; }}"),
+        (WORD,),
+        WORD,
+        lambda word: word,
+    ),
     "exp2": Instruction(
         "ex2", Assembly("ex2.approx.ftz.f32 {r}, {0};"), ((f32, 1),), (f32, 1), exp2_without_subnormals
     ),
