@@ -120,3 +120,27 @@ def test_attention_spelt_out_is_recognised_only_where_it_is_attention(value_size
     session = Session(model, "cpu")
     assert_close(session.run(None, feeds), reference(model, feeds))
     assert ("attention" in str(session.plan())) == fused
+
+
+@pytest.mark.parametrize(("value_size", "fused"), [(16, True), (8, False)])
+def test_attention_as_pytorch_exports_it(value_size, fused):
+    """Q and K each take the root of the scale, and a query that sees no key gives zeros."""
+    rng = np.random.default_rng(7)
+    shapes = {"q": (2, 3, 5, 16), "k": (2, 3, 16, 7), "v": (2, 3, 7, value_size), "mask": (2, 1, 5, 7)}
+    feeds = {name: normal(rng, *shape) for name, shape in shapes.items()}
+    feeds["mask"][1, :, 2] = -np.inf
+    nodes = [
+        node("Mul", "q,half", "queries"),
+        node("Mul", "k,half", "keys"),
+        node("MatMul", "queries,keys", "scores"),
+        node("Add", "scores,mask", "masked"),
+        node("Softmax", "masked", "weights"),
+        node("IsNaN", "weights", "unseen"),
+        node("Where", "unseen,zero,weights", "numbers"),
+        node("Cast", "numbers", "narrowed", to=1),
+        node("MatMul", "narrowed,v"),
+    ]
+    model = model_of(nodes, feeds, {"half": np.float32([0.5]), "zero": np.float32([0])})
+    session = Session(model, "cpu")
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    assert ("attention" in str(session.plan())) == fused

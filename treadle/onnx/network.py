@@ -48,6 +48,11 @@ class Port:
     type: str
 
 
+def named_dimensions(port: str, extents: Iterable[Any]) -> list[int | str]:
+    """An unnamed dimension is a symbol of its own."""
+    return [f"{port}_d{axis}" if extent in (None, "", -1) else extent for axis, extent in enumerate(extents)]
+
+
 class Constants:
     """A stored tensor is read when it is first needed, so one that no node uses is never touched."""
 
@@ -77,10 +82,10 @@ class Network:
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
-    def private_producers(self) -> dict[str, Node]:
-        """The nodes that make the values that are read just once."""
+    def private_producers(self, readers: int = 1) -> dict[str, Node]:
+        """The nodes that make the values that are read just so many times."""
         uses = Counter([*(name for node in self.nodes for name in node.inputs), *(port.name for port in self.outputs)])
-        return {name: node for name, node in self.producers().items() if uses[name] == 1}
+        return {name: node for name, node in self.producers().items() if uses[name] == readers}
 
     def needed_for(self, names: Iterable[str], given: Collection[str] = ()) -> list[Node]:
         """The nodes that compute these values from the given ones, in order."""

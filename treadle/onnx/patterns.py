@@ -11,6 +11,8 @@ from treadle.onnx.network import MICROSOFT, Constants, Network, Node
 
 #: The domain of nodes that only a rewrite makes.
 OWN = "treadle"
+#: ONNX's numbers for f32, f16 and bf16.
+_FLOATS = 1, 10, 16
 
 
 def split_packed_projections(network: Network) -> None:
@@ -62,27 +64,60 @@ def _columns(
 
 def join_attention(network: Network) -> None:
     """MatMul, an optional scale and mask, Softmax and MatMul become one node, if nothing else reads their steps."""
-    private = network.private_producers()
-    network.nodes = [_attention(node, private, network.constants) or node for node in network.nodes]
+    steps = _Steps(network)
+    network.nodes = [steps.attention(node) or node for node in network.nodes]
 
 
-def _attention(node: Node, private: dict[str, Node], constants: Constants) -> Node | None:
-    softmax = private.get(node.inputs[0]) if node.is_a("MatMul") else None
-    if softmax is None or not softmax.is_a("Softmax"):
+class _Steps:
+    """Follows values back through the nodes that compute them for one reader alone."""
+
+    def __init__(self, network: Network) -> None:
+        self.private, self.constants = network.private_producers(), network.constants
+        self.read_twice = network.private_producers(readers=2)
+
+    def made_by(self, name: str, *operators: str) -> Node | None:
+        node = self.private.get(name)
+        return node if node is not None and node.is_a(*operators) else None
+
+    def scalar(self, name: str) -> float | None:
+        is_scalar = name in self.constants and self.constants[name].shape in ((), (1,))
+        return float(self.constants[name].item()) if is_scalar else None
+
+    def attention(self, node: Node) -> Node | None:
+        if not node.is_a("MatMul"):
+            return None
+        weights = self.uncast(node.inputs[0], *_FLOATS)
+        softmax = self.made_by(weights, "Softmax") or self.softmax_without_nans(weights)
+        if softmax is None:
+            return None
+        logits = self.uncast(softmax.inputs[0], _FLOATS[0])
+        masking = self.made_by(logits, "Add")
+        for scaled, mask in [masking.inputs, masking.inputs[::-1]] if masking else [(logits, "")]:
+            scores, scale = self.unscaled(scaled)
+            if product := self.made_by(scores, "MatMul"):
+                (q, q_scale), (keys, key_scale) = map(self.unscaled, product.inputs)
+                settings = {"scale": scale * q_scale * key_scale, "zero_nans": softmax.outputs[0] != weights}
+                inputs, attributes = (q, keys, node.inputs[1], mask), softmax.attributes | settings
+                return replace(node, operator="SoftmaxProduct", domain=OWN, inputs=inputs, attributes=attributes)
         return None
-    last = private.get(softmax.inputs[0])
-    readings = [last.inputs, last.inputs[::-1]] if last and last.is_a("Add") else [(softmax.inputs[0], "")]
-    for scores, mask in readings:
-        product, scale = _unscaled(private.get(scores), private, constants)
-        if product is not None and product.is_a("MatMul"):
-            inputs, attributes = (*product.inputs, node.inputs[1], mask), softmax.attributes | {"scale": scale}
-            return replace(node, operator="SoftmaxProduct", domain=OWN, inputs=inputs, attributes=attributes)
-    return None
 
+    def softmax_without_nans(self, name: str) -> Node | None:
+        """PyTorch exports scaled_dot_product_attention with Where(IsNaN(weights), 0, weights)."""
+        where = self.made_by(name, "Where")
+        if where is None or (test := self.made_by(where.inputs[0], "IsNaN")) is None:
+            return None
+        softmax = self.read_twice.get(where.inputs[2])
+        fits = test.inputs[0] == where.inputs[2] and self.scalar(where.inputs[1]) == 0
+        return softmax if fits and softmax is not None and softmax.is_a("Softmax") else None
 
-def _unscaled(node: Node | None, private: dict[str, Node], constants: Constants) -> tuple[Node | None, float]:
-    if node is not None and node.is_a("Mul", "Div"):
-        scaled, factor = node.inputs if node.is_a("Div") else sorted(node.inputs, key=constants.__contains__)
-        if factor in constants and constants[factor].shape in ((), (1,)) and 0 < float(constants[factor].item()) < 1e30:
-            return private.get(scaled), float(constants[factor].item()) ** (-1 if node.is_a("Div") else 1)
-    return node, 1.0
+    def uncast(self, name: str, *types: int) -> str:
+        while (cast := self.made_by(name, "Cast")) and cast.attributes["to"] in types:
+            name = cast.inputs[0]
+        return name
+
+    def unscaled(self, name: str) -> tuple[str, float]:
+        if node := self.made_by(name, "Mul", "Div"):
+            scaled, factor = node.inputs if node.is_a("Div") else sorted(node.inputs, key=self.constants.__contains__)
+            if (number := self.scalar(factor)) is not None and 0 < number < 1e30:
+                return scaled, 1 / number if node.is_a("Div") else number
+        return name, 1.0

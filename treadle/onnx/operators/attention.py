@@ -11,7 +11,7 @@ from treadle import ops
 from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, elementwise, kept, row_max
 from treadle.graph.views import broadcast_shape
-from treadle.lang import boolean, select, tanh
+from treadle.lang import boolean, f32, select, tanh
 from treadle.motifs.attention.core import MOST_SIZE
 from treadle.motifs.rope_tables import rotate_by
 from treadle.motifs.rows import gather
@@ -19,11 +19,12 @@ from treadle.motifs.statistics import softmax
 from treadle.motifs.windows import concatenate, pad, places_along, size_tensor
 from treadle.onnx.call import Call
 from treadle.onnx.network import MICROSOFT
-from treadle.onnx.operators.products import matmul, stacked_product
+from treadle.onnx.operators.products import matmul, matmul_as, stacked_product
 from treadle.onnx.operators.reductions import softmax_along, softmax_axis
 from treadle.onnx.patterns import OWN
 from treadle.onnx.registry import operator
 from treadle.onnx.values import Value
+from treadle.runtime.arrays import dtype_of
 
 
 def in_heads(x: Tensor, heads: Extent) -> Tensor:
@@ -41,10 +42,11 @@ def out_of_heads(x: Tensor, rank: int) -> Tensor:
 
 @operator("SoftmaxProduct", domain=OWN, either=(1, 2))
 def softmax_product(
-    call: Call, q: Tensor, keys: Value, v: Value, mask: Tensor | None = None, *, scale: float, axis: int | None = None
-) -> Tensor:
+    call: Call, q: Tensor, keys: Value, v: Value, mask: Tensor | None = None, *, scale: float, zero_nans: bool,
+    axis: int | None = None,
+) -> Tensor:  # fmt: skip
     """softmax(scale * q @ keys + mask) @ v. Shapes that the attention motif does not take go step by step."""
-    rank, size = q.ndim, q.shape[-1:]
+    rank, size, dtype = q.ndim, q.shape[-1:], dtype_of(v.dtype)
     fits = rank in (3, 4) and q.shape[:-2] == keys.shape[:-2] == v.shape[:-2] and keys.shape[-2:] == v.shape[:-3:-1]
     if fits and size == v.shape[-1:] and size[0] <= MOST_SIZE and softmax_axis(call, axis, rank) == rank - 1:
         scores = (*q.shape[:-1], keys.shape[-1])
@@ -56,10 +58,10 @@ def softmax_product(
             mixed: Tensor = ops.attention(
                 *(in_heads(each, 0) for each in (q, k, v)), mask=next(iter(masks), None), scale=scale
             )
-            return out_of_heads(mixed, rank)
-    logits = matmul(call, q, keys) * scale
+            return out_of_heads(mixed.astype(dtype), rank)
+    logits = matmul_as(call, q, keys, f32) * scale  # Before the scale, they may overflow f16.
     weights = softmax_along(call, logits if mask is None else logits + mask, axis=axis)
-    return matmul(call, weights, v)
+    return matmul(call, (select(weights != weights, 0.0, weights) if zero_nans else weights).astype(dtype), v)
 
 
 def hide(bias: Any, seen: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, ceil_div, most, product
 from treadle.graph.views import broadcast_shape
-from treadle.lang import f32, i32
+from treadle.lang import DType, f32, i32
 from treadle.motifs.formats import DENSE, Weight
 from treadle.motifs.matmul import project
 from treadle.motifs.windows import counting, windows
@@ -54,10 +54,14 @@ def stacked_product(call: Call, a: Tensor, rows: Value) -> Tensor:
 
 @operator("MatMul", either=(1,))
 def matmul(call: Call, a: Tensor, b: Value) -> Tensor:
+    return matmul_as(call, a, b, a.dtype)
+
+
+def matmul_as(call: Call, a: Tensor, b: Value, dtype: DType) -> Tensor:
     if not a.ndim or not b.ndim:
         raise InputError("it cannot take a scalar")
     rows = b[None] if b.ndim == 1 else b.transpose(*range(b.ndim - 2), -1, -2)
-    result = stacked_product(call, a[None] if a.ndim == 1 else a, rows).astype(a.dtype)
+    result = stacked_product(call, a[None] if a.ndim == 1 else a, rows).astype(dtype)
     return result[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
 
 
