@@ -24,6 +24,29 @@ def test_symbols_survive_broadcasting_and_can_be_overridden():
     assert "y: [batch, b_d1, 4]\nroutes:\n  rows" in added()[0].explain()
 
 
+def test_an_override_of_one_input_leaves_the_others_sizes_that_fit_it():
+    assert added(shapes={"a": [2, None, 4]}, bounds={"batch": (1, None)})[0].shapes(a_d1=1)["b"] == [2, "b_d1", 4]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"bounds": {"batch": 512}}, "the bounds of batch are 512; give the least size"),
+        ({"bounds": {"batch": (4, 2)}}, "give the least size, then the greatest"),
+        ({"bounds": {"seq": (1, 2)}}, "unknown dimension 'seq'"),
+        ({"shapes": {"a": [1.5, 1, 4]}}, "the shape of 'a' must be a list of sizes and names"),
+    ],
+)
+def test_bad_settings_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        added(**settings)
+
+
+def test_a_list_of_fractions_is_not_cut_to_indices():
+    with pytest.raises(InputError, match="input 'ids' must be an array of int64"):
+        Session(encoder(), "cpu").run(None, {"ids": [[1.7]]})
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -65,7 +88,7 @@ def encoder():
 
 def test_shape_arithmetic_folds_away_and_one_plan_serves_other_lengths(kind_of_device):
     model = encoder()
-    session, plans = Session(model, kind_of_device), []
+    session, plans = Session(model, kind_of_device, bounds={"batch": (2, 2), "seq": (9, 16)}), []
     assert session.shapes()["pooled"] == ["batch", 8]
     for shape in ((2, 11), (2, 13)):
         feeds = {"ids": RNG.integers(-160, 160, shape)}
@@ -76,7 +99,7 @@ def test_shape_arithmetic_folds_away_and_one_plan_serves_other_lengths(kind_of_d
 
 def test_an_index_out_of_range_is_an_error():
     with pytest.raises(InputError, match="out of range"):
-        Session(encoder(), "cpu").run(None, {"ids": np.full((2, 11), 160)})
+        Session(encoder(), "cpu", bounds={"batch": (2, 2), "seq": (9, 16)}).run(None, {"ids": np.full((2, 11), 160)})
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz])

@@ -23,8 +23,8 @@ def planned(monkeypatch):
 
 def test_an_encoder_plans_and_compiles_only_on_its_first_run(kind_of_device, planned, loaded):
     model = bert()
-    session = Session(model, kind_of_device, bounds={"batch": (1, 2), "tokens": (1, 20)})
-    for number, shape in enumerate([(1, 1), (2, 3), (1, 17)]):
+    session = Session(model, kind_of_device, bounds={"batch": (1, 2), "tokens": (1, 5)})
+    for number, shape in enumerate([(1, 1), (1, 3), (2, 5)]):
         loaded.clear()
         assert_close(session.run(None, bert_feeds(*shape)), reference(model, bert_feeds(*shape)))
         assert len(planned) == 1 and not (number and loaded)

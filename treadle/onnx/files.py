@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from treadle.errors import InputError
-from treadle.onnx.network import Constants, Network, Node, Port
+from treadle.onnx.network import Constants, Network, Node, Port, named_dimensions
 
 ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -57,12 +57,10 @@ class ExternalData:
 
 
 def _port(value: ir.Value) -> Port:
-    """An unnamed dimension is a symbol of its own."""
     name, dtype = value.name or "", value.dtype if isinstance(value.type, ir.TensorType) else None
     shape: list[int | str] | None = None
     if value.shape is not None:
-        given = [extent if isinstance(extent, int) else extent.value for extent in value.shape]
-        shape = [f"{name}_d{axis}" if extent in (None, "", -1) else extent for axis, extent in enumerate(given)]
+        shape = named_dimensions(name, (extent if isinstance(extent, int) else extent.value for extent in value.shape))
     if not dtype:
         return Port(name, None, shape, str(value.type))
     return Port(name, dtype.numpy(), shape, f"tensor({dtype.name.lower()})")
@@ -83,6 +81,8 @@ def _node(node: ir.Node, number: int, opsets: dict[str, int], data: ExternalData
 
 
 def read_network(source: ModelSource) -> Network:
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise InputError(f"a model is a path, bytes or a ModelProto, not {type(source).__name__}")
     path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source).expanduser()
     try:
         stored: Any = source if path is None else path.read_bytes()

@@ -14,7 +14,7 @@ from treadle.errors import InputError, unknown
 from treadle.graph import Compiled, Plan, Spec, Tensor
 from treadle.graph.sizes import Symbolic, text
 from treadle.motifs.rows import op
-from treadle.onnx.dimensions import Dimensions, overridden
+from treadle.onnx.dimensions import Bounds, Dimensions, Overrides
 from treadle.onnx.files import ModelSource, read_network
 from treadle.onnx.network import Port
 from treadle.onnx.operators.grouped_query import WrongExample
@@ -27,8 +27,9 @@ from treadle.runtime.arrays import host_view, library_of
 class Session:
     """A model on a device, by default the first GPU or else the CPU.
 
-    `shapes` replaces the dimensions of inputs, and `bounds` gives symbols their least and greatest sizes. With
-    `shared_cache`, GroupQueryAttention writes into the past keys and values, and returns them as the present ones.
+    `shapes` replaces the dimensions of inputs, and `bounds` gives symbols their least and greatest sizes. The
+    first run compiles the routes of every size within the bounds. With `shared_cache`, GroupQueryAttention writes
+    into the past keys and values, and returns them as the present ones.
     """
 
     def __init__(
@@ -36,14 +37,14 @@ class Session:
         path: ModelSource,
         device: str | None = None,
         *,
-        shapes: Mapping[str, Sequence[int | str]] | None = None,
-        bounds: Mapping[str, tuple[int, int]] | None = None,
+        shapes: Overrides | None = None,
+        bounds: Bounds | None = None,
         shared_cache: bool = False,
     ) -> None:
         self.device, network = best_device() if device is None else open_device(device), read_network(path)
-        self._inputs = network.inputs = overridden(network.inputs, shapes or {})
+        self._dimensions = Dimensions(network.inputs, shapes or {}, bounds or {})
+        self._inputs = network.inputs = self._dimensions.ports
         self._outputs = {port.name: port for port in network.outputs}
-        self._dimensions = Dimensions(network.inputs, bounds or {})
         self._program = Program(network, self.device, shared_cache)
         self._on_host = self._program.deciding_shapes()
         #: The first lowers only the routes of the sizes that it is asked about. The second runs.
@@ -60,7 +61,7 @@ class Session:
 
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Any]:
         """The named outputs, or with None all of them. They are the same kind of array as the feeds."""
-        names = tuple(output_names or self._outputs)
+        names = (output_names,) if isinstance(output_names, str) else tuple(output_names or self._outputs)
         for name in names:
             if name not in self._outputs:
                 raise unknown("output", name, self._outputs)
@@ -72,6 +73,8 @@ class Session:
 
     def _arrays(self, feeds: Mapping[str, Any]) -> list[Any]:
         names = [port.name for port in self._inputs]
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"the feeds are a dictionary of {', '.join(names)}, not a {type(feeds).__name__}")
         if strays := feeds.keys() - names:
             raise unknown("input", strays.pop(), names)
         if missing := [name for name in names if name not in feeds]:
@@ -122,14 +125,14 @@ class Session:
         seen: dict[str, Value] = {}
         names: dict[str, str] = {}
 
-        def trace(*arguments: Any) -> None:
+        def shapes(*arguments: Any) -> None:
             given = self._given(arguments)
             bound = self._dimensions.bind([value.shape for value in given.values()])
             names.update({text(size): name for name, size in bound.items() if isinstance(size, Symbolic)})
             self._program.evaluate(list(self._outputs), given, seen)
 
         try:
-            op(trace).graph(*self._examples(feeds, sizes), target=self.device.target)
+            op(shapes).graph(*self._examples(feeds, sizes), target=self.device.target)
         except InputError as error:
             wrong = WrongExample.behind(error)
             if feeds is not None or wrong is None or wrong.symbol not in names or names[wrong.symbol] in sizes:
@@ -171,7 +174,10 @@ def _fed(port: Port, value: Any) -> Any:
         dtype = library.explain(library.look(value, [])[1])[1].numpy
     else:
         try:
-            return carried(np.array(value, port.dtype))
+            array = np.array(value, port.dtype)
+            if array.dtype.kind in "iub" and not np.array_equal(array, value):
+                raise ValueError("it holds other numbers")
+            return carried(array)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"input {port.name!r} must be an array of {port.dtype}: {error}") from None
     if dtype != port.dtype:
