@@ -4,7 +4,7 @@
 
 DIR holds smollm2-135m-genai, from
     python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu -o FOLDER
-The encoder is downloaded.
+The encoder is downloaded. Decode's bar is 85% of the read bandwidth, measured between its turns, and ahead of the peer.
 """
 
 from __future__ import annotations
@@ -22,17 +22,23 @@ import onnx
 import onnxruntime
 from genai import Genai
 from huggingface_hub import hf_hub_download
-from table import Line, Table, fixed, options_parser, select, times_peer
+from table import Line, Table, fixed, options_parser, select, share_of, times_peer
 
 import treadle
+from treadle.bench.limits import READ, measure_limits
 from treadle.bench.models import ModelBench, Task
-from treadle.bench.report import TOKENS_PER_SECOND, Row
+from treadle.bench.report import TOKENS_PER_SECOND, Cost, Row
 from treadle.errors import InputError, TreadleError
 from treadle.onnx import Session
 from treadle.runtime import open_device
 from treadle.runtime.timing import SPIN_SECONDS
 
-TASKS = {Task(512): 2, Task(1, 64): 1, Task(128, 32, 8): 2, Task(2048, 32): 1.5}
+TASKS = {
+    Task(512): times_peer(2),
+    Task(1, 64): lambda *rows: max(bar(*rows) or 0 for bar in (share_of(READ, 0.85), times_peer(1))),
+    Task(128, 32, 8): times_peer(2),
+    Task(2048, 32): times_peer(1.5),
+}
 TEXT = (
     "A loom holds a set of threads under tension, so that another thread can be passed over and under them. The "
     "weaver presses a treadle with one foot to lift some of the threads, throws the shuttle through the gap, and beats "
@@ -103,7 +109,13 @@ def logit_error(options: argparse.Namespace) -> Row:
 def generation(options: argparse.Namespace, task: Task) -> Row:
     model = _loaded(_folder(options))
     peer = Genai(_folder(options), model.device.target.processors)
-    return ModelBench(model, task, {"genai": peer}).measure(options.rounds)
+    bench, rates = ModelBench(model, task, {"genai": peer}), list[float]()
+    row = bench.measure(options.rounds, lambda: rates.append(measure_limits(model.device, [READ])[READ]))
+    if task.generate:  # A step reads every weight, since the embedding is tied to the head, and an f16 cache.
+        config, keys = model.config, task.batch * (task.prompt + task.generate / 2)
+        cached = 4 * config.layers * config.kv_heads * config.head_dim * keys
+        row.cost = Cost(sum(weight.nbytes for weight in model.steps.program.store.weights) + cached, 0, "")
+    return row.against({READ: max(rates)})
 
 
 def main() -> int:
@@ -112,7 +124,7 @@ def main() -> int:
     options = parser.parse_args()
     lines = [
         Line("smollm2-135m int4 logit error", partial(logit_error, options), fixed(1.5)),
-        *(Line(f"smollm2-135m int4 {t}", partial(generation, options, t), times_peer(bar)) for t, bar in TASKS.items()),
+        *(Line(f"smollm2-135m int4 {t}", partial(generation, options, t), bar) for t, bar in TASKS.items()),
         *(
             Line(f"minilm {b} x {t}", partial(encoder, b, t, options.rounds), times_peer(1))
             for b, t in ((1, 16), (32, 128))

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.graph import Tensor, as_tensor, constant
 from treadle.lang import DType, i64
+from treadle.motifs.formats import Weight
 from treadle.motifs.windows import concatenate, size_tensor
 from treadle.onnx.network import Node
 from treadle.onnx.values import Value, carried, settled
@@ -41,6 +42,11 @@ class Store:
             self._kept[key] = make(), parts
         kept: Kept = self._kept[key][0]
         return kept
+
+    @property
+    def weights(self) -> list[Weight]:
+        """Those that have been traced so far. Tied ones are one."""
+        return [kept for kept, _ in self._kept.values() if isinstance(kept, Weight)]
 
     def tensor(self, value: Value, size_type: DType = i64) -> Tensor:
         if isinstance(value, Tensor):
