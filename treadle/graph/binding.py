@@ -81,6 +81,7 @@ class Binding:
                 raise InputError(
                     f"an array that is written overlaps itself: its strides are {list(layouts[slot].strides)}"
                 )
+        self._libraries = list(map(library_for, arrays))
         self.layouts, self.spans = layouts, [layout.span for layout in layouts]
         here = [slot for slot in range(self._arguments) if slot not in self.moved and type(arrays[slot]) is not Listed]
         #: The argument whose library makes the results, and whose stream they are computed on.
@@ -132,26 +133,23 @@ class Binding:
     def check(self, arrays: Sequence[Any]) -> None:
         for slot in self.written:
             array = arrays[slot] if slot < self._arguments else self.loose[slot - self._arguments]
-            if type(array) is Listed or not library_for(array).is_writable(array):
+            if type(array) is Listed or not self._libraries[slot].is_writable(array):
                 raise InputError("an array that is written in place is read-only")
         for name, argument, low, limit, distinct in self.checks:
             check_indices(name, host_view(arrays[argument]), low, self.sizes[limit], distinct)
 
     def aliasing(self, addresses: list[int]) -> Aliasing:
         """How the arrays that are written share memory with the others."""
-        spans = [(address + low, address + high) for address, (low, high) in zip(addresses, self.spans)]
         twins: dict[int, int] = {}
         for slot in self.written:
-            start, end = spans[slot]
-            for other in (
-                other for other, (low, high) in enumerate(spans) if low < end and start < high and other != slot
-            ):
-                alike = addresses[slot] == addresses[other] and self.layouts[slot] == self.layouts[other]
-                if not alike or max(slot, other) >= self._arguments:
-                    return None
-                first = min(twins.get(slot, slot), other)
-                twins.update(dict.fromkeys((slot, other), first))
-        return tuple((slot, first) for slot, first in twins.items() if slot != first)
+            start, end = addresses[slot] + self.spans[slot][0], addresses[slot] + self.spans[slot][1]
+            for other, (low, high) in enumerate(self.spans):
+                if start - high < addresses[other] < end - low and other != slot:
+                    alike = addresses[slot] == addresses[other] and self.layouts[slot] == self.layouts[other]
+                    if not alike or max(slot, other) >= self._arguments:
+                        return None
+                    twins[slot] = twins[other] = min(twins.get(slot, slot), other)
+        return tuple((slot, first) for slot, first in twins.items() if slot != first) if twins else ()
 
     def add_captured(self, arrays: list[Any], addresses: list[int], kept: list[Any]) -> None:
         for array, expected in zip(self.loose, self.forms):
@@ -194,6 +192,8 @@ class Binding:
         returns = self.plan.returns
         if returns == ("output", 0):
             return library.finish(like, made[0])
+        if type(returns) is Place and returns.kind == "argument":
+            return arrays[returns.number]
         return self._result(returns, arrays, [library.finish(like, array) for array in made])
 
     def _bring_back(

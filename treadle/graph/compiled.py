@@ -7,7 +7,7 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import update_wrapper
+from functools import cached_property, update_wrapper
 from typing import Any
 
 from treadle.errors import InputError
@@ -187,13 +187,17 @@ class Compiled:
         with Graph(target).recording() as graph:
             return graph, Signature.of_specs(arguments, options).call(self._inline, graph)[0]
 
+    @cached_property
+    def _parameters(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
     def _inline(
         self, *arguments: Any, out: Any = None, route: str | None = None, precision: str | None = None, **options: Any
     ) -> Any:
         graph = active_graph()
         assert graph is not None
         try:
-            _check_arguments(self.function, arguments, options)
+            _check_arguments(self._parameters, arguments, options)
             with graph.using(route, precision):
                 result = self.function(*arguments, **options)
                 return result if out is None else _deliver(result, out)
@@ -219,9 +223,9 @@ def _with_op(error: InputError, name: str) -> InputError:
     return named.with_traceback(error.__traceback__)
 
 
-def _check_arguments(function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
+def _check_arguments(parameters: inspect.Signature, arguments: Sequence[Any], options: Mapping[str, Any]) -> None:
     try:
-        inspect.signature(function).bind(*arguments, **options)
+        parameters.bind(*arguments, **options)
     except TypeError as error:
         raise InputError(str(error)) from None
 
