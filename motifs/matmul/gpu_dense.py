@@ -17,6 +17,7 @@ from treadle.lang import (
     Pointer,
     Value,
     Variable,
+    as_value,
     await_predecessor,
     block_index,
     f16,
@@ -61,7 +62,6 @@ class DenseTiling:
     #: The blocks on each multiprocessor.
     residency: int = 1
     stream_k: bool = False
-    early: int = 16
 
     @property
     def rows(self) -> int:
@@ -93,7 +93,7 @@ class DenseTiling:
     def __str__(self) -> str:
         notes = f", {self.residency} resident" * (self.residency > 1)
         how = "stream-K" if self.stream_k else "persistent"
-        return f"{self.rows}x{self.tokens} {how}, {self.slots} slots of {self.panels}{notes} e{self.early}"
+        return f"{self.rows}x{self.tokens} {how}, {self.slots} slots of {self.panels}{notes}"
 
 
 class Job(NamedTuple):
@@ -190,15 +190,12 @@ class DenseMatmul:
                 yield own, partial(boxes, own, index * tiling.rows, job.matrix)
 
     def produce(self, ring: FilledRing, rounds: Rounds, is_input: bool) -> None:
-        """What may not be read before the previous launch ends can still be brought to the cache."""
+        """Short tiles are mostly latency, so the first is brought to the cache early. A long one would be held up."""
         if is_input or not self.product.is_early:
-            for job in self.jobs(rounds, True) if self.product.tokens.known_early and self.tiling.early else ():
+            for job in self.jobs(rounds, True) if self.product.tokens.known_early and self.steps <= 2 else ():
                 for operand, boxes in self.sources(job, is_input):
-                    for step in loop(
-                        job.stretch.first,
-                        smaller(job.stretch.first + min(ring.slots, self.tiling.early), job.stretch.end),
-                    ):
-                        prefetch_boxes(operand.name, boxes(step))
+                    for step in range(self.steps):
+                        prefetch_boxes(operand.name, boxes(as_value(step)))
             await_predecessor()
         taken = variable(0)
         for job in self.jobs(rounds):

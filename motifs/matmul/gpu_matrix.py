@@ -59,6 +59,8 @@ class MatrixTiling:
     residency: int = 1
     #: The splits are one cluster, and send each other their sums. Otherwise those meet in global memory.
     clustered: bool = False
+    #: The slots of weights that are asked for first. The copy engine keeps order, so more would hold up the input.
+    early: int = 8
 
     @property
     def rows(self) -> int:
@@ -82,7 +84,7 @@ class MatrixTiling:
         split = f", {self.splits} splits{' in a cluster' * self.clustered}" * (self.splits > 1)
         return (
             f"{self.rows}x{self.tokens} by {self.multiplier}, {self.waves_n}x{self.waves_k} waves{split}, "
-            f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)}"
+            f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)} e{self.early}"
         )
 
 
@@ -105,8 +107,8 @@ class MatrixMatmul:
         product, tiling = self.product, self.tiling
         each = tiling.waves_n * tiling.bands
         blocks = product.starts(each)[-1]
-        tile, place = in_neighbourhoods(block_index(), parameter(self.tiles).to(i32), blocks * tiling.splits)
-        block, split = place // tiling.splits, place % tiling.splits
+        tile, block = in_neighbourhoods(block_index() // tiling.splits, parameter(self.tiles).to(i32), blocks)
+        split = block_index() % tiling.splits
         inbox = Inbox(tiling.splits, tiling.inbox) if tiling.clustered else None
         if not product.is_early:
             await_predecessor()
@@ -166,9 +168,15 @@ class MatrixMatmul:
             for band in bands
         ]
         activations = prepared.ring(tile, split * ring_steps, ring_steps, tiling.stages, tiling.slots, tiling.tokens)
+        for own_weights in weights:
+            own_weights.start(0, tiling.early)
         if self.product.is_early:
             await_predecessor()
         activations.start()
+        if tiling.early < tiling.weight_slots:
+            barrier()
+            for own_weights in weights:
+                own_weights.start(tiling.early, tiling.weight_slots)
         for band, own in enumerate(wideners):
             for strip, widener in zip(multiplier.strips, own):
                 with when((wave_k == 0) & (strip % PARTS == 0)):

@@ -103,6 +103,7 @@ class VectorMatmul:
             return band, smaller(step % turns * tiling.waves_k + wave_k, source.steps - 1)
 
         weights = stream(source, path, bands * turns, indices, tiling.slots)
+        weights.start(0, max(tiling.slots, 2))
         row = self.prepared_row(slot) + self.form.offset(
             wave_k * layout.span + lane_index() % layout.parts * layout.strip
         )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from treadle.graph import Cursor, Operand, Term, grain_of, walk
+from treadle.graph import Cursor, Term, grain_of
 from treadle.lang import (
     Index,
     Value,
@@ -32,6 +32,7 @@ from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.tokens import Tokens
 from treadle.motifs.matmul.weights import PackedStrips, PlainStrips, Strips, TurnedStrips
+from treadle.motifs.rows.sweep import operands_read
 
 #: (slot in the tile, row from the first band, lanes) -> finished sums.
 ReadSums = Callable[[Index, Index, int], Value]
@@ -156,12 +157,11 @@ class Epilogue:
     def prefetch(self) -> None:
         """Asks the cache for the matrices that it reads, such as a residual."""
         (me, threads), order = self.team, self.segment.shape.arrangement
-        for term in walk(source for sink in self.segment.sinks for source in sink.inputs[1:]):
-            if isinstance(term, Operand) and term.columns == ((0, 1),) and type(order) is InOrder:
-                lines = -(-self.bands * TILE_ROWS * term.dtype.size // 128)
-                for item in loop(me, self.used * lines, threads):
-                    column = self.band * TILE_ROWS + item % lines * (128 // term.dtype.size)
-                    term.address(self.tokens.row(self.slot + item // lines), column).prefetch()
+        for term in operands_read(self.segment.sinks) if type(order) is InOrder else ():
+            lines = -(-self.bands * TILE_ROWS * term.dtype.size // 128)
+            for item in loop(me, self.used * lines, threads):
+                column = self.band * TILE_ROWS + item % lines * (128 // term.dtype.size)
+                term.address(self.tokens.row(self.slot + item // lines), column).prefetch()
 
     def run(self, batch: int = 1) -> None:
         """Each thread keeps `batch` places in flight."""

@@ -28,7 +28,10 @@ class RingStream:
     def __init__(self, source: PackedStrips, path: Path, steps: Index, strips: Sequence[Index], slots: int) -> None:
         self.layout, self.strips = source.layout, strips
         self.ring = ring(lambda step: source.tile(*path(step)), steps, self.layout.tile_bytes, slots, per_wave=True)
-        self.ring.start()
+
+    def start(self, first: int, end: int) -> None:
+        """Asks for the tiles that go in these slots."""
+        self.ring.start(first, end)
 
     @contextmanager
     def take(self, step: Index) -> Iterator[list[Strip]]:
@@ -45,6 +48,9 @@ class RegisterStream:
         for step in loop(1, _AHEAD):
             self.prefetch(step)
         self.held = [[variable(value) for value in strip.contents()] for strip in self.load(0)]
+
+    def start(self, first: int, end: int) -> None:
+        """It has no slots, and has started already."""
 
     @contextmanager
     def take(self, step: Index) -> Iterator[list[Strip]]:

@@ -15,7 +15,6 @@ from treadle.lang import (
     Pointer,
     Value,
     Variable,
-    as_value,
     f32,
     i32,
     i64,
@@ -70,7 +69,7 @@ class Streamed(Rounds):
     def stretches(self, only_first: bool) -> Iterator[Stretch]:
         """A share is at most a tile long, so it meets at most two."""
         start, steps = self.block * self.share, self.steps
-        for turn in [as_value(0)] if only_first else loop(self.rounds + 2):
+        for turn in loop(1 if only_first else self.rounds + 2):
             is_whole, tile = turn < self.rounds, start // steps + turn - self.rounds
             item = select(is_whole, turn * self.blocks + self.block, self.whole + tile)
             first = select(is_whole, 0, larger(start - tile * steps, 0))

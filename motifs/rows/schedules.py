@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from treadle.graph import Cursor, Dimension, Term, dimension
@@ -18,6 +18,7 @@ from treadle.lang import (
     loop,
     otherwise,
     parameter,
+    release_successor,
     smaller,
     target,
     thread_index,
@@ -25,7 +26,9 @@ from treadle.lang import (
     when,
 )
 from treadle.lang.types import UNSIGNED
-from treadle.motifs.rows.sweep import Sweep
+from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
+
+EARLY = 0
 
 
 class RowKernel:
@@ -36,7 +39,13 @@ class RowKernel:
     def work(self, block: Value) -> None:
         raise NotImplementedError
 
+    def anticipate(self, block: Value) -> None:
+        """Asks the cache for what the block will read."""
+
     def body(self) -> None:
+        if target().has("await_predecessor") and EARLY:
+            release_successor()
+            self.anticipate(block_index())
         await_predecessor()
         self.work(block_index())
 
@@ -113,14 +122,27 @@ class MapRuns(RowKernel):
         with when(number < self.size(runs.count)):
             self.cursor(runs, number).run(self.sinks)
 
-    def work(self, block: Value) -> None:
+    def place(self, block: Value) -> tuple[Value, Value, Value]:
+        """Whether the block is deep, this thread's number in the launch, and its first run."""
         block, deep = block.to(UNSIGNED[self.index.bits]), self.size(self.deep)
         own = block * self.threads + thread_index()
-        first = own + smaller(block, deep) * (self.threads * (self.depth - 1))
+        return block < deep, own, own + smaller(block, deep) * (self.threads * (self.depth - 1))
+
+    def anticipate(self, block: Value) -> None:
+        is_deep, _, first = self.place(block)
+        for term in operands_read(self.sinks):
+            with when(thread_index() % max(128 // (self.runs.lanes * term.dtype.size), 1) == 0):
+                for turn in range(self.depth):
+                    with when(is_deep if turn else first < self.size(self.runs.count)):
+                        at = self.cursor(self.runs, first + turn * self.threads)
+                        term.address(at.row, at.column).prefetch()
+
+    def work(self, block: Value) -> None:
+        is_deep, own, first = self.place(block)
         if self.depth == 1:
             self.take_one(self.runs, first)
         else:
-            with when(block < deep):
+            with when(is_deep):
                 cursors = [self.cursor(self.runs, first + turn * self.threads) for turn in range(self.depth)]
                 for at in cursors:
                     at.load_operands(self.sinks)
@@ -142,12 +164,20 @@ class SideBySide(RowKernel):
     threads: int
     name = "rows"
 
-    def work(self, block: Value) -> None:
+    def parts(self, block: Value) -> Iterator[tuple[RowKernel, Value]]:
         boundary = parameter(self.boundary).to(i32)
         with when(block < boundary):
-            self.first.work(block)
+            yield self.first, block
         with otherwise():
-            self.second.work(block - boundary)
+            yield self.second, block - boundary
+
+    def anticipate(self, block: Value) -> None:
+        for part, own in self.parts(block):
+            part.anticipate(own)
+
+    def work(self, block: Value) -> None:
+        for part, own in self.parts(block):
+            part.work(own)
 
 
 @dataclass(frozen=True)
@@ -163,6 +193,16 @@ class ReduceRows(RowKernel):
     team: int
     threads: int
     name = "reduce"
+
+    def anticipate(self, block: Value) -> None:
+        row = block.to(i64) * parameter(self.height) + thread_index() // self.team
+        with when(row < parameter(self.rows)):
+            prefetch_row(
+                [term for term in operands_read(self.sinks + self.row_sinks) if term.rows and term.rows[-1][1]],
+                row,
+                self.width,
+                self.team,
+            )
 
     def work(self, block: Value) -> None:
         rows, height = parameter(self.rows), parameter(self.height)

@@ -117,3 +117,9 @@ def prefetch_row(terms: Iterable[Term], row: Index, width: int, team: int) -> No
             per_line = 128 // term.dtype.size
             for column in loop(thread_index() % team * per_line, min(width, 8192), team * per_line):
                 term.address(row, column).prefetch()
+
+
+def operands_read(sinks: Iterable[Term]) -> list[Operand]:
+    """The arrays that the sinks read along their rows."""
+    terms = walk(source for sink in sinks for source in sink.inputs[1:])
+    return [term for term in terms if isinstance(term, Operand) and term.columns == ((0, 1),)]

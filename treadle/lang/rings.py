@@ -60,8 +60,8 @@ class Ring:
     def _own(self, memory: Pointer, each: int) -> Pointer:
         return memory + wave_index() * each if self.per_wave else memory
 
-    def start(self) -> None:
-        """Asks for the first steps."""
+    def start(self, first: int = 0, end: int | None = None) -> None:
+        """Asks for the first steps. The copy engine may be asked for some, from `first` to `end`, at a time."""
 
     @contextmanager
     def take(self, step: Index) -> Iterator[Pointer]:
@@ -132,9 +132,9 @@ class BulkRing(SignalledRing):
         run("expect_bytes", signal, self.size)
         run("copy_bulk", self.buffer(step).address, self.source(step, 0).address, self.size, signal)
 
-    def start(self) -> None:
+    def start(self, first: int = 0, end: int | None = None) -> None:
         with when(self.member == 0):
-            for step in loop(self.slots):
+            for step in loop(first, min(self.slots, self.slots if end is None else end)):
                 with when(step < self.steps):
                     self.request(step)
 
@@ -200,7 +200,7 @@ class AsyncRing(Ring):
                     run("copy_async", (buffer + offset).address, self.source(step, offset).address)
         run("commit_copies")
 
-    def start(self) -> None:
+    def start(self, first: int = 0, end: int | None = None) -> None:
         for step in loop(self.slots - 1):
             self.request(step)
 
@@ -246,7 +246,7 @@ class PlainRing(Ring):
         for (offset, exists), piece in zip(self.pieces(), self.fetched):
             (self.buffer(step) + (offset if exists is True else smaller(offset, self.size - 16))).cast(u32).store(piece)
 
-    def start(self) -> None:
+    def start(self, first: int = 0, end: int | None = None) -> None:
         with when(self.steps > 0):
             self.fetch(as_value(0))
             self.deposit(as_value(0))
