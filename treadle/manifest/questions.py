@@ -11,7 +11,7 @@ from treadle.lang.types import DTYPES
 from treadle.manifest.calls import Call
 from treadle.manifest.entry import one_of
 from treadle.manifest.reading import read_manifest
-from treadle.manifest.schema import PLAIN
+from treadle.manifest.schema import PLAIN, SIZE_LIMIT
 from treadle.routing import Route
 
 
@@ -29,8 +29,8 @@ def describe_call(
     entry = read_manifest(manifest).entry(op)
     entry.check_dimensions(sizes)
     for name, size in sizes.items():
-        if not hasattr(size, "__index__") or size < 0:
-            raise InputError(f"{name} must be a whole number of at least 0, not {size!r}")
+        if not hasattr(size, "__index__") or not 0 <= size < SIZE_LIMIT:
+            raise InputError(f"{name} must be a whole number of at least 0 and below 2^30, not {size!r}")
     build = next(iter(entry.table.build), None)
     usual = dict.fromkeys(entry.dimensions, 1) | entry.shapes[0] | (build.sizes if build else {})
     formats = (build and build.formats) or entry.formats

@@ -14,7 +14,8 @@ KINDS = ("array", "gain", "weight", "cache", "indices", "destinations")
 #: The dimension that counts tokens, the variant with no options, and the format of a weight that is a plain array.
 TOKENS, PLAIN, ARRAY = "m", "plain", "array"
 
-Count = Annotated[int, Meta(ge=0, lt=1 << 30)]
+SIZE_LIMIT = 1 << 30
+Count = Annotated[int, Meta(ge=0, lt=SIZE_LIMIT)]
 #: A number, a dimension's name, or a list of those, which stands for their product.
 Extent = Count | str | list[Count | str]
 Option = bool | int | float | str
