@@ -29,7 +29,7 @@ def softmax(result, x):
 
 @treadle.op
 def percentages(x, weight):
-    """Two launches: the product by 100 is done inside the softmax's."""
+    """The product by 100 is done inside the softmax's kernel."""
     return 100 * softmax(matmul(x, weight))
 
 

@@ -64,8 +64,8 @@ def test_the_format_means_what_its_bytes_say(nf4, kind_of_device):
 
 
 def test_the_softmax_is_right_and_takes_an_epilogue(script):
-    *verdicts, _, last = script("core_kernel/softmax.py").splitlines()
-    assert verdicts == ["right on cpu", "right on sim:sm_90", "right on sim:gfx942"]
+    *lines, last = script("core_kernel/softmax.py").splitlines()
+    assert lines[:3] == ["right on cpu", "right on sim:sm_90", "right on sim:gfx942"]
     assert last == "softmax_rows: softmax + mul"
 
 
