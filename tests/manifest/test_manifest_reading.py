@@ -1,3 +1,7 @@
+import os
+import re
+import sys
+
 import pytest
 
 import treadle
@@ -60,6 +64,17 @@ def test_an_error_in_a_source_names_its_line(manifest):
     (manifest.parent / "mes opérations.py").write_text("x = 1\ny = missing\n")
     with pytest.raises(InputError, match="at line 2: NameError"):
         read_manifest(manifest)
+
+
+def test_a_quick_edit_of_the_same_length_is_seen(manifest, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    source = manifest.parent / "mes opérations.py"
+    for cap in (3.0, 4.0):
+        source.write_text(re.sub(r"cap=\S\.0", f"cap={cap}", source.read_text()))
+        os.utime(source, (0, 0))
+        entry = read_manifest(manifest).entry("capped_logits")
+        assert entry.defaults["cap"] == cap
+        del sys.modules[entry.op.function.__module__]
 
 
 def test_a_manifest_extends_the_shipped_one(manifest):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from importlib import import_module, util
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -48,11 +48,10 @@ def _run(path: Path) -> ModuleType:
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))
-        spec = util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = sys.modules[name] = util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:  # Cached bytecode would miss an edit that keeps the file's length and the second of its last change.
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
         except BaseException:
             del sys.modules[name]
             raise
