@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
+from functools import partial
 from typing import Any
 
-from treadle.graph import Tensor, elementwise, row_max, row_sum, size_class
-from treadle.graph.sizes import is_fixed
-from treadle.lang import exp, f32, log1p, select
+from treadle.graph import Tensor, elementwise, row_sum
+from treadle.graph.tensor import identity, reduce_rows
+from treadle.lang import exp, f32, larger, log1p, select
 from treadle.motifs.checks import float_tensor, number
 from treadle.motifs.norm import inverse_rms, square
-from treadle.motifs.windows import pad
-
-
-def fixed_rows(x: Tensor, fill: float) -> Tensor:
-    """A reduction's width is part of its kernel. Padding to a power of two lets one serve a class of widths."""
-    return x if is_fixed(x.shape[-1]) else pad(x, (*x.shape[:-1], size_class(x.shape[-1], 1 << 40)), fill=fill)
 
 
 def below_maximum(shifted: Any) -> Any:
@@ -27,15 +23,15 @@ def at_maximum(shifted: Any) -> Any:
 
 
 def softmax(x: Any, logarithm: bool = False) -> Tensor:
-    x = float_tensor(x, "x")
-    padded = fixed_rows(x, -math.inf).astype(f32)
-    shifted = padded - row_max(padded)
+    """The width may be a run-time size."""
+    x, total = float_tensor(x, "x").astype(f32), partial(reduce_rows, operator.add, 0.0)
+    shifted = x - reduce_rows(larger, -math.inf, identity, x)
     result: Tensor
     if logarithm:  # The maxima's terms of 1 are summed apart, so that a log-probability near 0 keeps its digits.
-        result = shifted - log1p(row_sum(shifted, of=below_maximum) + (row_sum(shifted, of=at_maximum) - 1))
+        result = shifted - log1p(total(below_maximum, shifted) + (total(at_maximum, shifted) - 1))
     else:
-        result = exp(shifted) / row_sum(exp(shifted))
-    return result[..., : x.shape[-1]]
+        result = exp(shifted) / total(identity, exp(shifted))
+    return result
 
 
 def standardise(x: Any, eps: float) -> tuple[Tensor, Tensor, Tensor]:

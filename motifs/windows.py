@@ -60,7 +60,7 @@ def _known_factor(size: Extent) -> int:
 def overlay(background: Tensor, part: Tensor, starts: Sequence[Extent]) -> Tensor:
     """The background, with `part` in the place that begins at `starts`."""
     shape, inside, grain = background.shape, None, 16
-    if part.size == 0:
+    if same(part.size, 0):
         return background
     for axis, (start, extent) in enumerate(zip(starts, part.shape)):
         if not same(extent, shape[axis]):

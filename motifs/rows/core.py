@@ -112,16 +112,17 @@ def launch_map(
 
 
 def _launch_reduce(
-    arguments: Arguments, sinks: tuple[Term, ...], per_row: list[Node], rows: Extent, width: int
+    arguments: Arguments, sinks: tuple[Term, ...], per_row: list[Node], rows: Extent, width: Extent
 ) -> None:
-    target = arguments.plan.target
-    team = team_for(target, width, 16 if width > 1024 else 8, 512)
+    target, columns = arguments.plan.target, arguments.size(width)
+    usual = columns
+    if isinstance(usual, str):  # Three sizes of team serve every run-time width.
+        usual = next((limit for limit in (64, 512) if not target.is_gpu or width <= limit), 4096)
+    team = team_for(target, usual, 16 if usual > 1024 else 8, 512)
     threads = max(team, 128) if target.is_gpu else 1
-    height = threads // team if target.is_gpu else ceil_div(_TASK, width)
-    sizes = arguments.variable(rows), arguments.variable(height)
-    arguments.launch(
-        ReduceRows(sinks, arguments.sinks(per_row, 1), *sizes, width, team, threads), ceil_div(rows, height)
-    )
+    height = threads // team if target.is_gpu else ceil_div(_TASK, most(width, 1))
+    sizes = arguments.variable(rows), arguments.variable(height), columns
+    arguments.launch(ReduceRows(sinks, arguments.sinks(per_row, 1), *sizes, team, threads), ceil_div(rows, height))
 
 
 def _neighbour(group: Group, plan: Lowering) -> Launch | None:
@@ -154,7 +155,7 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     sinks = arguments.sinks([node for node in group.nodes if node not in per_row], width)
     rows = product(shape[: -1 if root in per_row else split_point(shape, width)])
     if per_row:
-        _launch_reduce(arguments, sinks, per_row, rows, int(width))
+        _launch_reduce(arguments, sinks, per_row, rows, width)
     else:
         launch_map(arguments, sinks, rows, width)
     if neighbour is not None:

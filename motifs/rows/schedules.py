@@ -189,7 +189,7 @@ class ReduceRows(RowKernel):
     row_sinks: tuple[Term, ...]
     rows: str
     height: str
-    width: int
+    width: Dimension
     team: int
     threads: int
     name = "reduce"
@@ -210,7 +210,7 @@ class ReduceRows(RowKernel):
         for first in loop(band, smaller(band + height, rows), self.threads // self.team):
             row = first + thread_index() // self.team
             start = Cursor(smaller(row, rows - 1), 0, 1)
-            sweep = Sweep(start, self.sinks + self.row_sinks, self.width, self.team, reduction_run())
+            sweep = Sweep(start, self.sinks + self.row_sinks, dimension(self.width), self.team, reduction_run())
             sweep.finish_reductions()
             for run in sweep.runs() if self.sinks else ():
                 run.write(self.sinks, row < rows)

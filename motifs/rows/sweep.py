@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.graph import Apply, Cursor, Operand, Reduce, Term, grain_of, walk
 from treadle.lang import (
@@ -54,17 +55,22 @@ class Run:
 
 
 class Sweep:
-    """Each thread of a `team` takes `run` neighbouring columns a round. Every thread of the block must take part."""
+    """Each thread of a `team` takes `run` neighbouring columns a round. Every thread of the block must take part.
 
-    def __init__(self, start: Cursor, terms: Iterable[Term], width: int, team: int, run: int) -> None:
+    The width may be a run-time value. Such a row is read afresh in each pass.
+    """
+
+    def __init__(self, start: Cursor, terms: Iterable[Term], width: Any, team: int, run: int) -> None:
         self.start, self.terms, self.width, self.team, self.run = start, list(terms), width, team, run
         self.member: Index = thread_index() % team if team > 1 else 0
         self.lanes = grain_of(self.terms, run if target().is_gpu else min(run, target().lanes))
+        self._is_fixed = isinstance(width, int)
+        self._holding = target().is_gpu and self._is_fixed and -(-width // (team * run)) * run <= _HELD
         self._held: dict[int, Run] = {}
 
     def _run(self, first: Index, whole: bool) -> Run:
         column = first + self.member * self.run
-        lanes = self.lanes if whole else math.gcd(self.lanes, self.width)
+        lanes = self.lanes if whole else math.gcd(self.lanes, self.width if self._is_fixed else 1)
         pieces: list[tuple[Cursor, Value | bool]] = []
         for offset in range(0, self.run, lanes):
             place = column + offset
@@ -76,12 +82,15 @@ class Sweep:
     def runs(self, padded: int = 0) -> Iterator[Run]:
         """This thread's runs, over the row and on to `padded` columns. The last round may pass even those."""
         stride = self.team * self.run
-        whole, rounds = self.width // stride, -(-max(padded, self.width) // stride)
-        holding = target().is_gpu and -(-self.width // stride) * self.run <= _HELD
+        whole, holding = self.width // stride, self._holding
         if not holding:
             for first in loop(0, whole * stride, stride):
                 yield self._run(first, True)
-        for index in range(0 if holding else whole, rounds):
+        if not self._is_fixed:
+            with when(whole * stride < self.width):
+                yield self._run(whole * stride, False)
+            return
+        for index in range(0 if holding else whole, -(-max(padded, self.width) // stride)):
             if index not in self._held or not holding:
                 self._held[index] = self._run(index * stride, index < whole)
             yield self._held[index]
@@ -104,7 +113,7 @@ class Sweep:
 
     def _hold_operands(self) -> None:
         """Issues every load of a held row at once, so that later passes wait for none."""
-        if target().is_gpu and -(-self.width // (self.team * self.run)) * self.run <= _HELD:
+        if self._holding:
             for run in self.runs():
                 for at in (at for at, exists in run.pieces if exists is not False):
                     at.load_operands(self.terms)

@@ -351,25 +351,27 @@ def positions_along(shape: Shape, axis: int, dtype: DType) -> Tensor:
     return elementwise(identity, Tensor(Source((shape[axis],), i64, counts=True), shape, strides), result_type=dtype)
 
 
-def reduce_rows(combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any) -> Tensor:
+def reduce_rows(
+    combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any, fixed: bool = False
+) -> Tensor:
     """Combines `part(*arguments)` along the last axis, in a fixed order. The axis stays, with extent 1.
 
-    Floats are combined in f32, and integers in i64.
+    Floats are combined in f32, and integers in i64. A `fixed` width is built into the kernel, which is faster.
     """
     motif, tensors, shape = _bind(part, arguments, {})
     if not shape:
         raise InputError("a reduction needs a tensor with at least one axis")
     dtype = f32 if _result_type(motif, tuple(tensor.dtype for tensor in tensors)).is_float else i64
     start = start if dtype is f32 else int(max(min(start, 2**63 - 1), -(2**63)))
-    if not int(shape[-1]):
+    if same(int(shape[-1]) if fixed else shape[-1], 0):
         return full((*shape[:-1], 1), start, dtype)
     return apply(Reduce(motif, combine, start), tensors, (*shape[:-1], 1), dtype)
 
 
 def row_sum(*arguments: Any, of: Callable[..., Any] = identity) -> Tensor:
-    return reduce_rows(operator.add, 0.0, of, *arguments)
+    return reduce_rows(operator.add, 0.0, of, *arguments, fixed=True)
 
 
 def row_max(*arguments: Any, of: Callable[..., Any] = identity) -> Tensor:
     """A NaN is skipped."""
-    return reduce_rows(larger, -math.inf, of, *arguments)
+    return reduce_rows(larger, -math.inf, of, *arguments, fixed=True)

@@ -16,7 +16,7 @@ from treadle.graph.sizes import is_fixed
 from treadle.graph.tensor import identity, reduce_rows
 from treadle.lang import boolean, f64, log, maximum, minimum, sqrt, u64
 from treadle.motifs.norm import square
-from treadle.motifs.statistics import fixed_rows, softmax
+from treadle.motifs.statistics import softmax
 from treadle.motifs.windows import size_tensor
 from treadle.onnx.call import Call
 from treadle.onnx.operators.pointwise import divide
@@ -43,8 +43,8 @@ class Reduction:
         chosen = sorted(axes_of(given, axes, x.ndim)) or ([] if noop_with_empty_axes else list(range(x.ndim)))
         others = [axis for axis in range(x.ndim) if axis not in chosen]
         outer, width = [x.shape[axis] for axis in others], product(x.shape[axis] for axis in chosen)
-        rows, start = x.transpose(*others, *chosen).reshape(*outer, width), self._start(x)
-        total = reduce_rows(self.combine, start, self.part, fixed_rows(rows, start))
+        rows = x.transpose(*others, *chosen).reshape(*outer, width)
+        total = reduce_rows(self.combine, self._start(x), self.part, rows)
         if self.finish == "mean":
             count = int(width) if is_fixed(width) else size_tensor(width, total.dtype)
             total = elementwise(divide, total, count)
