@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from treadle.lang import (
@@ -40,6 +41,8 @@ from treadle.motifs.attention.softmax import Partials
 from treadle.motifs.attention.wave_rows import WaveRows
 
 WAVE_ROWS = 16
+#: Eight values of a query, with their row and column.
+Piece = tuple[Value, Value, Value]
 
 
 @dataclass(frozen=True)
@@ -95,9 +98,12 @@ class MatrixAttention:
             ring = gathering_ring(
                 lambda step, at: self.piece(work, step, at, lag, converts), steps, size, tiling.slots, converts
             )
-            ring.start()
             staged, factors = Tile(shared(self.dtype, rows * self.columns, 1024), rows), shared(f32, rows)
-            self.stage_queries(work, staged, factors, 0, thread_index(), self.threads)
+            # Queries that were asked for after the keys would arrive after them all.
+            pieces = self.load_queries(work, rows, 0, thread_index(), self.threads)
+            queries = list(pieces) if tiling.waves_m == 1 else pieces
+            ring.start()
+            self.stage_queries(queries, staged, factors)
             barrier()
             own = WaveRows(work, products, first_row, factors + first_row)
 
@@ -108,8 +114,8 @@ class MatrixAttention:
         memory = shared(f32, tiling.waves_k * rows * partials.pitch)
         own.store(partials, memory + (wave_k * rows + first_row) * partials.pitch)
         barrier()
-        pieces = work.merged(partials, memory, tiling.waves_k, rows, 0, thread_index(), self.threads)
-        work.deliver_pieces(merge(work, pieces) if merge else pieces, 0)
+        merged = work.merged(partials, memory, tiling.waves_k, rows, 0, thread_index(), self.threads)
+        work.deliver_pieces(merge(work, merged) if merge else merged, 0)
 
     def sweep_keys(self, ring: Ring, own: WaveRows, products: WaveProducts, queries: Tile, wave_k: Index) -> None:
         """Asynchronous products add one step's values while the softmax works on the next step's scores."""
@@ -154,15 +160,27 @@ class MatrixAttention:
             return select(is_key, *(work.cached(cache, key, column, 8) for cache in (scene.k, scene.v))).to(self.dtype)
         return choose_pointer(is_key, *(cache.address(*work.place(key), column) for cache in (scene.k, scene.v)))  # type: ignore[arg-type]
 
-    def stage_queries(
-        self, work: Work, tile: Tile, factors: Pointer, first_row: Index, me: Value, threads: int
-    ) -> None:
-        """Narrows the queries into shared memory. For f16, each row is first divided by a power of two, its factor."""
-        rows, team, size = tile.rows, 1 << (self.columns // 8 - 1).bit_length(), self.scene.size
+    @property
+    def query_team(self) -> int:
+        return 1 << (self.columns // 8 - 1).bit_length()
+
+    def load_queries(self, work: Work, rows: int, first_row: Index, me: Value, threads: int) -> Iterator[Piece]:
+        team, size = self.query_team, self.scene.size
         assert team <= target().wave
         for first in range(0, rows * team, threads):
             row, column = (me + first) // team, me % team * 8
-            values = select(column < size, work.q(work.query(first_row + row), smaller(column, size - 8), 8), 0.0)
+            query = work.query(first_row + row)
+            yield (
+                row,
+                column,
+                self.scene.q.load(work.batch, query.token, query.head, smaller(column, size - 8), lanes=8),
+            )
+
+    def stage_queries(self, pieces: Iterable[Piece], tile: Tile, factors: Pointer) -> None:
+        """Narrows the queries into shared memory. For f16, each row is first divided by a power of two, its factor."""
+        rows, team = tile.rows, self.query_team
+        for row, column, loaded in pieces:
+            values = select(column < self.scene.size, loaded.to(f32), 0.0)
             exponent: Index = 0
             if self.dtype is f16 and self.scene.q.dtype is not f16:
                 exponent = clamp(exponent_of(across_lanes(fold(abs(values), larger), larger, team)) - 14, -126, 126)

@@ -57,7 +57,9 @@ class PipelinedAttention(MatrixAttention):
                 Tile(own_memory.cast(self.dtype), WAVE_ROWS),
                 WarpgroupProducts(self.dtype, self.scene.size, tiling.keys),
             )
-            self.stage_queries(work, queries, factors + first_row, first_row, lane_index(), 32)
+            self.stage_queries(
+                self.load_queries(work, WAVE_ROWS, first_row, lane_index(), 32), queries, factors + first_row
+            )
             wave_barrier()
             own = WaveRows(work, products, first_row, factors + first_row)
             self.sweep_keys(ring, own, products, queries, 0)

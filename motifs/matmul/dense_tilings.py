@@ -16,6 +16,7 @@ from treadle.routing import Offer, Refusal
 
 #: Sums of int8 products are integers, which this many columns cannot overflow.
 _MOST_INTEGER_COLUMNS = (1 << 17) - 1
+_CACHE_BYTES = 36 << 20
 
 
 def steps_of(problem: MatmulProblem, tiling: DenseTiling) -> int:
@@ -36,6 +37,9 @@ def _seconds(problem: MatmulProblem, tiling: DenseTiling) -> float:
     loading = tiling.step_bytes * places / (3.2 * target.bandwidth)
     memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
     memory /= 2 if problem.origins[1].codes else 1
+    if tiling.stream_k and problem.columns * 2 * (problem.tokens + problem.bands * TILE_ROWS) > _CACHE_BYTES:
+        # Blocks are at different columns at any moment, so they share nothing through the cache.
+        memory += items % places * steps * tiling.step_bytes / target.bandwidth
     looping = (sum((busiest * part) ** 4 for part in (multiplying, loading, 1e-6 / tiling.slots)) + memory**4) ** 0.25
     finishing = -(-rounds // tiling.residency) * (0.3e-6 + 6e-9 * tiling.rows)
     return target.launch_seconds + looping + meeting + finishing

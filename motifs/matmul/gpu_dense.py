@@ -17,7 +17,6 @@ from treadle.lang import (
     Pointer,
     Value,
     Variable,
-    as_value,
     await_predecessor,
     block_index,
     f16,
@@ -48,7 +47,8 @@ from treadle.motifs.matmul.boxed import PANEL_BYTES, Boxed
 from treadle.motifs.matmul.product import Epilogue, Product, in_neighbourhoods
 from treadle.motifs.matmul.stretches import Rounds, Streamed, Stretch
 
-WAVE_TOKENS, _STAGING_PITCH = 16, 64
+#: A wave's slots, and the rows whose sums it passes through shared memory at a time.
+WAVE_TOKENS, _CHUNK = 16, 64
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,12 @@ class DenseTiling:
         return self.consumers > 4 and self.rows >= 128 and self.residency == 1
 
     @property
-    def chunk(self) -> int:
-        """The rows whose sums a wave passes through shared memory at a time."""
-        return next(size for size in (64, 48, 32, 16) if self.rows % size == 0)
-
-    @property
     def step_bytes(self) -> int:
         return PANEL_BYTES * self.panels * (self.tokens + self.rows)
 
     @property
     def staging_bytes(self) -> int:
-        return 4 * self.tokens * _STAGING_PITCH
+        return 4 * self.tokens * _CHUNK
 
     def __str__(self) -> str:
         notes = f", {self.residency} resident" * (self.residency > 1)
@@ -140,25 +135,21 @@ class DenseMatmul:
         with when(role >= 0):
             if tiling.is_heavy:
                 warpgroup.keep_registers(40)
-            for fetcher, is_input in enumerate((False, True)):
-                with when((role == fetcher) & (lane_index() == 0)):
-                    self.produce(ring, rounds, is_input)
+            with when((role == 0) & (lane_index() == 0)):
+                self.produce(ring, rounds, False, staging)
+            with when(role == 1):
+                self.produce(ring, rounds, True, staging)
         with otherwise():
             if tiling.is_heavy:
                 warpgroup.keep_registers(232)
-            if not self.product.tokens.known_early:
-                await_predecessor()
+            await_predecessor()
             taken = variable(0)
             for job in self.jobs(rounds):
-                self.epilogues(job, 0, tiling.bands, staging, Epilogue.prefetch)
-                await_predecessor()
                 sums = self.multiply(ring, taken.get(), job.stretch.end - job.stretch.first)
                 taken += job.stretch.end - job.stretch.first
-                with (
-                    when(self.own_slots(job)[1] > 0),
-                    rounds.completed(job.stretch, sums, wave_index(), tiling.consumers),
-                ):
-                    self.finish(sums.get(), staging, job)
+                with when(wave_index() * WAVE_TOKENS < job.used):
+                    with rounds.completed(job.stretch, sums, wave_index(), tiling.consumers):
+                        self.finish(sums.get(), staging, job)
 
     def rounds(self) -> Rounds:
         items = parameter(self.tiles).to(i32) * self.product.starts(self.tiling.bands)[-1]
@@ -189,21 +180,26 @@ class DenseMatmul:
             for (_, index), own in zip(self.product.each_segment(job.block, tiling.bands), self.weights, strict=True):
                 yield own, partial(boxes, own, index * tiling.rows, job.matrix)
 
-    def produce(self, ring: FilledRing, rounds: Rounds, is_input: bool) -> None:
+    def produce(self, ring: FilledRing, rounds: Rounds, is_input: bool, staging: Pointer) -> None:
         """Short tiles are mostly latency, so the first is brought to the cache early. A long one would be held up."""
         if is_input or not self.product.is_early:
             for job in self.jobs(rounds, True) if self.product.tokens.known_early and self.steps <= 2 else ():
                 for operand, boxes in self.sources(job, is_input):
-                    for step in range(self.steps):
-                        prefetch_boxes(operand.name, boxes(as_value(step)))
+                    for step in loop(lane_index(), self.steps, 32 if is_input else 1):
+                        prefetch_boxes(operand.name, boxes(step))
             await_predecessor()
         taken = variable(0)
         for job in self.jobs(rounds):
-            for operand, boxes in self.sources(job, is_input):
-                size = self.tiling.panels * operand.rows * PANEL_BYTES
-                for step in loop(job.stretch.first, job.stretch.end):
-                    ring.fill(taken + step - job.stretch.first, operand.name, boxes(step), size)
+            with when(lane_index() == 0):
+                for operand, boxes in self.sources(job, is_input):
+                    size = self.tiling.panels * operand.rows * PANEL_BYTES
+                    for step in loop(job.stretch.first, job.stretch.end):
+                        ring.fill(taken + step - job.stretch.first, operand.name, boxes(step), size)
             taken += job.stretch.end - job.stretch.first
+            if is_input:  # What the epilogue reads would not stay in the cache for a whole tile.
+                wave_barrier()
+                for epilogue in self.epilogues(job, 0, self.tiling.tokens, 0, self.tiling.bands, staging):
+                    epilogue.prefetch()
 
     def multiply(self, ring: FilledRing, taken: Value, steps: Index) -> Variable:
         tiling, x, weights = self.tiling, self.x, self.weights[0]
@@ -245,42 +241,50 @@ class DenseMatmul:
         ring.release(taken + steps - 1)
         return variable(warpgroup.held(sums.get()).to(f32))
 
-    def own_slots(self, job: Job) -> tuple[Value, Value]:
-        """This wave's first slot, and how many of its slots are used."""
-        first = wave_index() * WAVE_TOKENS
-        return job.tile * self.tiling.tokens + first, smaller(job.used - first, WAVE_TOKENS)
-
-    def epilogues(self, job: Job, first: Index, bands: int, sums: Pointer, act: Callable[[Epilogue], None]) -> None:
-        """Acts on this wave's epilogue for some of the block's bands, whose sums are in shared memory."""
-        tiling, (slot, used) = self.tiling, self.own_slots(job)
+    def epilogues(
+        self, job: Job, first: Index, slots: int, band: Index, bands: int, sums: Pointer
+    ) -> Iterator[Epilogue]:
+        """Branches to a wave's epilogue for some of the block's slots and bands, whose sums are in shared memory."""
+        slot, used = job.tile * self.tiling.tokens + first, smaller(job.used - first, slots)
 
         def read(token: Index, place: Index, lanes: int) -> Value:
             values = join(_staged(sums, token, place + start).load(min(lanes, 4)) for start in range(0, lanes, 4))
             return values * pointer(self.factors, f32)[slot + token] if self.factors else values
 
-        for segment, index in self.product.each_segment(job.block, tiling.bands):
-            band = index * tiling.bands + first
-            with when(band < segment.bands):
-                act(Epilogue(segment, self.product.tokens, band, bands, slot, used, read, 8, by_wave=True))
+        for segment, index in self.product.each_segment(job.block, self.tiling.bands):
+            start = index * self.tiling.bands + band
+            with when(start < segment.bands):
+                yield Epilogue(segment, self.product.tokens, start, bands, slot, used, read, 8, by_wave=True)
 
     def finish(self, sums: Value, staging: Pointer, job: Job) -> None:
         """Each wave passes its sums through its own shared memory, a chunk at a time."""
-        tiling, own = self.tiling, staging + wave_index() * (WAVE_TOKENS * _STAGING_PITCH)
-        row, column = target().matrices[f16].c(lane_index(), 0)
-        bands, batch = tiling.chunk // TILE_ROWS, min(tiling.chunk // TILE_ROWS, 4 if tiling.rows <= 128 else 2)
-        for chunk in loop(tiling.rows // tiling.chunk):
-            for number, values in enumerate(sums.split(tiling.chunk // 2)):
+        first, (row, column) = wave_index() * WAVE_TOKENS, target().matrices[f16].c(lane_index(), 0)
+        own, (whole, left) = staging + first * _CHUNK, divmod(self.tiling.rows, _CHUNK)
+
+        def stage(chunk: int) -> None:
+            for place, pair in enumerate(sums[chunk * _CHUNK // 2 : (chunk + 1) * _CHUNK // 2].split(2)):
+                (_staged(own, row, column + place // 2 * 8) + place % 2 * 8 * _CHUNK).store(pair)
+            warpgroup.held(pair)  # LLVM would otherwise share the stores, and move every sum to feed them.
+
+        def run(chunk: Index, rows: int) -> None:
+            wave_barrier()
+            band = chunk * (_CHUNK // TILE_ROWS)
+            for epilogue in self.epilogues(job, first, WAVE_TOKENS, band, rows // TILE_ROWS, own):
+                epilogue.run(min(-(-epilogue.across * WAVE_TOKENS // 32), 4 if self.tiling.rows <= 128 else 2))
+            wave_barrier()
+
+        for chunk in loop(whole) if whole else ():
+            for number in range(whole):
                 with when(chunk == number):
-                    for place, pair in enumerate(values.split(2)):
-                        (_staged(own, row, column + place // 2 * 8) + place % 2 * 8 * _STAGING_PITCH).store(pair)
-                    warpgroup.held(pair)  # LLVM would otherwise share the stores, and move every sum to feed them.
-            wave_barrier()
-            self.epilogues(job, chunk * bands, bands, own, lambda epilogue: epilogue.run(batch))
-            wave_barrier()
+                    stage(number)
+            run(chunk, _CHUNK)
+        if left:
+            stage(whole)
+            run(whole, left)
 
 
 def _staged(memory: Pointer, token: Index, place: Index) -> Pointer:
     """Four tokens' runs of eight sums are written at once, and one token's halves of eight runs are read at once.
     This order of the halves gives each a bank of its own."""
     half = place // 4 % 2
-    return memory + (token * _STAGING_PITCH + 32 * half + 4 * (place // 8 ^ (token % 4 * 2 + half)) + place % 4)
+    return memory + (token * _CHUNK + 32 * half + 4 * (place // 8 ^ (token % 4 * 2 + half)) + place % 4)

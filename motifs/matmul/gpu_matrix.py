@@ -40,6 +40,8 @@ from treadle.motifs.matmul.product import Epilogue, Product, ReadSums, Share, in
 from treadle.motifs.matmul.stages import BoxedStages, PreparedStages
 from treadle.motifs.matmul.streams import stream, take_all
 
+_EARLY_BYTES = 40 << 10
+
 
 @dataclass(frozen=True)
 class MatrixTiling:
@@ -59,8 +61,6 @@ class MatrixTiling:
     residency: int = 1
     #: The splits are one cluster, and send each other their sums. Otherwise those meet in global memory.
     clustered: bool = False
-    #: The slots of weights that are asked for first. The copy engine keeps order, so more would hold up the input.
-    early: int = 8
 
     @property
     def rows(self) -> int:
@@ -84,7 +84,7 @@ class MatrixTiling:
         split = f", {self.splits} splits{' in a cluster' * self.clustered}" * (self.splits > 1)
         return (
             f"{self.rows}x{self.tokens} by {self.multiplier}, {self.waves_n}x{self.waves_k} waves{split}, "
-            f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)} e{self.early}"
+            f"slots {self.slots}x{self.stages} and {self.weight_slots}{', two resident' * (self.residency > 1)}"
         )
 
 
@@ -168,15 +168,18 @@ class MatrixMatmul:
             for band in bands
         ]
         activations = prepared.ring(tile, split * ring_steps, ring_steps, tiling.stages, tiling.slots, tiling.tokens)
+        # The copy engine keeps order, so a full ring of weights would hold up the first activations.
+        turn_bytes = tiling.waves_n * tiling.waves_k * tiling.bands * source.layout.tile_bytes
+        early = max(_EARLY_BYTES // turn_bytes, 1) if tiling.stages > 1 else tiling.weight_slots
         for own_weights in weights:
-            own_weights.start(0, tiling.early)
+            own_weights.start(0, early)
         if self.product.is_early:
             await_predecessor()
         activations.start()
-        if tiling.early < tiling.weight_slots:
+        if early < tiling.weight_slots:
             barrier()
             for own_weights in weights:
-                own_weights.start(tiling.early, tiling.weight_slots)
+                own_weights.start(early, tiling.weight_slots)
         for band, own in enumerate(wideners):
             for strip, widener in zip(multiplier.strips, own):
                 with when((wave_k == 0) & (strip % PARTS == 0)):

@@ -28,7 +28,8 @@ from treadle.lang import (
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
 
-EARLY = 0
+#: The blocks of a launch that are likely to start while the one before it runs, and how many each prefetches for.
+_EARLY_PER_PROCESSOR, _EARLY_SHARES = 2, 4
 
 
 class RowKernel:
@@ -43,9 +44,12 @@ class RowKernel:
         """Asks the cache for what the block will read."""
 
     def body(self) -> None:
-        if target().has("await_predecessor") and EARLY:
+        if target().has("await_predecessor"):
             release_successor()
-            self.anticipate(block_index())
+            early = _EARLY_PER_PROCESSOR * target().processors
+            with when(block_index() < early):
+                for block in loop(block_index(), _EARLY_SHARES * early, early):
+                    self.anticipate(block)
         await_predecessor()
         self.work(block_index())
 
@@ -196,13 +200,9 @@ class ReduceRows(RowKernel):
 
     def anticipate(self, block: Value) -> None:
         row = block.to(i64) * parameter(self.height) + thread_index() // self.team
+        terms = [term for term in operands_read(self.sinks + self.row_sinks) if any(step for _, step in term.rows)]
         with when(row < parameter(self.rows)):
-            prefetch_row(
-                [term for term in operands_read(self.sinks + self.row_sinks) if term.rows and term.rows[-1][1]],
-                row,
-                self.width,
-                self.team,
-            )
+            prefetch_row(terms, row, dimension(self.width), self.team)
 
     def work(self, block: Value) -> None:
         rows, height = parameter(self.rows), parameter(self.height)

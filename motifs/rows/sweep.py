@@ -17,6 +17,7 @@ from treadle.lang import (
     constant,
     f32,
     fold,
+    i32,
     join,
     loop,
     select,
@@ -119,12 +120,14 @@ class Sweep:
                     at.load_operands(self.terms)
 
 
-def prefetch_row(terms: Iterable[Term], row: Index, width: int, team: int) -> None:
+def prefetch_row(terms: Iterable[Term], row: Index, width: Index, team: int) -> None:
     """A team asks the cache for what the terms read along a row, such as a gain that no earlier launch touched."""
     for term in walk(terms):
         if isinstance(term, Operand) and term.columns == ((0, 1),):
             per_line = 128 // term.dtype.size
-            for column in loop(thread_index() % team * per_line, min(width, 8192), team * per_line):
+            for column in loop(
+                thread_index() % team * per_line, smaller(as_value(width), 8192).to(i32), team * per_line
+            ):
                 term.address(row, column).prefetch()
 
 

@@ -18,6 +18,8 @@ from treadle.lang.value import Index, Value, as_value, run
 #: (step, byte offset in its slot) -> where those 16 bytes come from; or, to convert on the way, their values.
 Pieces = Callable[[Value, Index], Any]
 
+EVICT = 1
+
 
 def ring(source: Callable[[Value], Pointer], steps: Index, size: int, slots: int, *, per_wave: bool = False) -> Ring:
     """A ring of `slots` buffers for the `size` bytes (a multiple of 16) at `source(step)`, for each of `steps`.
@@ -130,7 +132,13 @@ class BulkRing(SignalledRing):
     def request(self, step: Value) -> None:
         signal = (self.filled + self.slot(step)).address
         run("expect_bytes", signal, self.size)
-        run("copy_bulk", self.buffer(step).address, self.source(step, 0).address, self.size, signal)
+        run(
+            "stream_bulk" if self.per_wave and EVICT else "copy_bulk",
+            self.buffer(step).address,
+            self.source(step, 0).address,
+            self.size,
+            signal,
+        )
 
     def start(self, first: int = 0, end: int | None = None) -> None:
         with when(self.member == 0):

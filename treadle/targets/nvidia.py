@@ -120,6 +120,14 @@ _SINCE_HOPPER = {
         effects=True,
     ),
     "publish_to_copy_engine": effect("fence.proxy.async.shared::cta;"),
+    # The same for bytes that are read once, which then leave the rest of the cache in place.
+    "stream_bulk": effect(
+        "{{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; "
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{0}], [{1}], {2}, [{3}], once;"
+        "}}",
+        *(SHARED, GLOBAL, WORD, SHARED),
+        meaning="copy_bulk",
+    ),
     "copy_bulk": effect(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{0}], [{1}], {2}, [{3}];",
         SHARED,
