@@ -12,7 +12,7 @@ from typing import Any
 from treadle.errors import InputError, TraceError
 from treadle.graph import Core, Group, Lowering, Map, Tensor, Term, apply, grain_of, product
 from treadle.graph.row import InputRow, ResultRow
-from treadle.graph.tensor import _bind
+from treadle.graph.tensor import bind_motif
 from treadle.lang import DType, await_predecessor
 from treadle.lang.tracing import describe
 from treadle.motifs.rows.core import op, team_for
@@ -98,7 +98,7 @@ def row_kernel(
 
     @wraps(function)
     def call(*arguments: Any, **options: Any) -> Tensor:
-        kernel, tensors, shape = _bind(function, arguments, options)
+        kernel, tensors, shape = bind_motif(function, arguments, options)
         if not shape or (width and not shape[-1]):
             raise InputError(f"it needs an array with rows to read, not one of shape {list(shape)}")
         result_shape = (*shape[:-1], width or int(shape[-1]))

@@ -17,6 +17,8 @@ from treadle.motifs.scaled import block_scaled, byte_op, byte_operand, narrow_ty
 from treadle.runtime.arrays import dtype_of
 
 GroupOp = str | Callable[..., Any]
+#: Each matrix of a stack is traced by itself.
+_MOST_STACKED = 4096
 
 
 def _turned(tensor: Tensor, wanted: Any = True) -> Tensor:
@@ -35,6 +37,8 @@ def _matrices(group: Any, name: str) -> list[Tensor]:
     if _is_empty_list(group, name):
         return []
     stack = float_tensor(group, name, 2, 3)
+    if stack.ndim == 3 and int(stack.shape[0]) > _MOST_STACKED:
+        raise InputError(f"{name} stacks {int(stack.shape[0])} matrices, and the limit is {_MOST_STACKED}")
     return [stack] if stack.ndim == 2 else [float_tensor(stack[i], name, 2) for i in range(int(stack.shape[0]))]
 
 

@@ -14,6 +14,7 @@ from treadle import InputError, hipdnn
 from treadle.cli import main
 from treadle.manifest import read_manifest
 from treadle.manifest.index import read_index
+from treadle.routing.tuned import read_routes
 from treadle.targets import find_target
 from treadle.tuning.candidates import expand
 from treadle.tuning.ck import ck_sweep
@@ -43,6 +44,8 @@ CK = {
     "trait_config": {"persistent": {"values": [False]}},
     "multi_abd_config": {"num_a_tensors": 2, "a_elementwise_op": "AddScale"},
 }
+_WINNER = {"key": "0", "problem": "é", "chip": "sm_90", "edge": "tiled", "setting": {"n": 1}, "name": "a"}
+ROUTES = {"version": 1, "routes": [_WINNER | {"microseconds": 1.5}]}
 GRAPH = {
     **dict.fromkeys(["io_data_type", "compute_data_type"], "float"),
     "nodes": [{"inputs": {"operation": "relu_fwd", "in_0_tensor_uid": 1}, "outputs": {"out_0_tensor_uid": 2}}],
@@ -59,6 +62,7 @@ FILES = {
     "manifest.toml": (MANIFEST, lambda path: [entry.table for entry in read_manifest(path).entries.values()], 300),
     "sweep.toml": (SWEEP, lambda path: candidates("matmul", own_sweep(read_file(path))), 60),
     "ck.json": (CK, lambda path: candidates("gemm_multi_abd", ck_sweep(read_file(path))), 40),
+    "routes.toml": (ROUTES, read_routes, 200),
     "graph.json": (GRAPH, lambda path: hipdnn.plan(path).graph, 200),
 }
 _ODD = [0, -1, 3, 2**31, 2**64, 0.5, float("nan"), True, "", "k", "\0", "é", [], [[]], [0], ["x", 1], {}, {"a": 1}]
@@ -126,7 +130,7 @@ def test_no_damage_to_an_index_reaches_a_kernel(tmp_path):
     assert np.allclose(treadle.load_library(out).norm(np.full((2, 8), 3, np.float32)), 1)
 
 
-@pytest.mark.parametrize("name", ["manifest.toml", "sweep.toml", "ck.json"])
+@pytest.mark.parametrize("name", FILES)
 def test_a_huge_file_is_refused_unread(name, tmp_path):
     with (tmp_path / name).open("wb") as file:
         file.truncate(1 << 40)
@@ -150,6 +154,11 @@ def test_a_huge_file_is_refused_unread(name, tmp_path):
 def test_a_sweeps_fault_is_named(changes, message):
     with pytest.raises(InputError, match=message):
         candidates("matmul", own_sweep(SWEEP | changes))
+
+
+def test_a_count_of_tensors_is_refused_before_each_is_traced():
+    with pytest.raises(InputError, match="stacks 5000 matrices"):
+        candidates("gemm_multi_abd", ck_sweep(CK | {"multi_abd_config": {"num_a_tensors": 5000}}))
 
 
 @pytest.mark.parametrize("key", ["tile_config", "warp_tile_k"])

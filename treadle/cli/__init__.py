@@ -1,5 +1,6 @@
 """The `treadle` command."""
 
+import io
 import sys
 from importlib import import_module
 
@@ -26,6 +27,8 @@ def _overview() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     """Always ends in SystemExit: 0 for success, 1 for a failure, 2 for wrong use or bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may hold letters that the locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(callback=_overview, add_completion=False, rich_markup_mode=None)
     for name in COMMANDS:
         app.command()(getattr(import_module(f"treadle.cli.{name}"), name))

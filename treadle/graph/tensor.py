@@ -300,7 +300,7 @@ def as_tensor(value: Any, name: str = "an argument") -> Tensor:
     return outside[id(value)]
 
 
-def _bind(
+def bind_motif(
     function: Callable[..., Any], arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> tuple[Map, list[Tensor], Shape]:
     tensors, template = [], []
@@ -336,7 +336,7 @@ def elementwise(
     function: Callable[..., Any], *arguments: Any, result_type: DType | None = None, **options: Any
 ) -> Tensor:
     """Applies a function of values to tensors, which broadcast. 16-bit floats are widened, and the result rounded."""
-    motif, tensors, shape = _bind(function, arguments, options)
+    motif, tensors, shape = bind_motif(function, arguments, options)
     inferred = _result_type(motif, tuple(tensor.dtype for tensor in tensors))
     return apply(motif, tensors, shape, result_type or inferred)
 
@@ -358,7 +358,7 @@ def reduce_rows(
 
     Floats are combined in f32, and integers in i64. A `fixed` width is built into the kernel, which is faster.
     """
-    motif, tensors, shape = _bind(part, arguments, {})
+    motif, tensors, shape = bind_motif(part, arguments, {})
     if not shape:
         raise InputError("a reduction needs a tensor with at least one axis")
     dtype = f32 if _result_type(motif, tuple(tensor.dtype for tensor in tensors)).is_float else i64

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from treadle.errors import InputError
+from treadle.files import read_limited
 
 POINTWISE, UNSET = "PointwiseAttributes", "unset"
 
@@ -95,10 +96,9 @@ def read(source: Description) -> Graph:
         return source
     if not isinstance(source, str | os.PathLike):
         return _convert_graph(source)
+    content = read_limited(Path(source), "graph", 16)
     try:
-        return _convert_graph(json.loads(Path(source).read_bytes()))
-    except OSError as error:
-        raise InputError(f"cannot read the graph {str(source)[:200]}: {error.strerror}") from None
+        return _convert_graph(json.loads(content))
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     except (ValueError, RecursionError) as error:

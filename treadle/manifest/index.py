@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from treadle.errors import InputError
-from treadle.manifest.files import read_limited
+from treadle.files import read_utf8
 from treadle.manifest.schema import Option
 
 INDEX, BUNDLE_VERSION, MOST_MEBIBYTES = "index.json", 1, 256
@@ -116,7 +116,7 @@ def digest(code: bytes) -> str:
 def read_as(folder: Path, kind: type[Any]) -> Any:
     if not os.path.lexists(folder / INDEX):
         raise InputError(f"{folder} has no {INDEX}, so it is not a bundle. `treadle build --out` makes one.")
-    text = read_limited(folder / INDEX, "bundle index", MOST_MEBIBYTES)
+    text = read_utf8(folder / INDEX, "bundle index", MOST_MEBIBYTES)
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.MsgspecError, RecursionError) as error:

@@ -10,8 +10,8 @@ from pathlib import Path
 import tomli
 
 from treadle.errors import InputError, unknown
+from treadle.files import read_utf8
 from treadle.manifest.entry import Entry
-from treadle.manifest.files import read_limited
 from treadle.manifest.schema import VERSION, ManifestTable, OpTable, convert
 from treadle.manifest.sources import file_of, load_module
 
@@ -92,7 +92,7 @@ def _inheritance(manifest: Manifest, like: object) -> dict[str, object]:
 
 
 def _parse(path: Path) -> ManifestTable:
-    text = read_limited(path, "manifest", _MOST_MEBIBYTES)
+    text = read_utf8(path, "manifest", _MOST_MEBIBYTES)
     try:
         written = tomli.loads(text)
     except (ValueError, RecursionError) as error:

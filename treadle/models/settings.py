@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from treadle.errors import InputError
+from treadle.files import read_utf8
 
 Record = TypeVar("Record")
 
@@ -29,10 +30,7 @@ def convert(values: object, record: type[Record], source: Path) -> Record:
 
 
 def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
+    return read_utf8(path, "model's text file", 256)
 
 
 def parse_json(text: str | bytes, source: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ import msgspec
 import tomli
 
 from treadle.errors import InputError
+from treadle.files import read_utf8
 from treadle.lang import Target
 from treadle.targets.store import key_of
 
@@ -88,15 +89,14 @@ def use_routes(path: Path | None) -> Iterator[None]:
 
 
 def read_routes(path: Path) -> dict[str, Winner]:
+    text = read_utf8(path, "routes file", 16)
     try:
-        written = tomli.loads(path.read_text(encoding="utf-8-sig"))
-        if written.get("version", VERSION) != VERSION:
-            raise InputError(f"{path} has version {written['version']!r}, and this Treadle reads version {VERSION}")
-        return {winner.key: winner for winner in msgspec.convert(written, Routes).routes}
-    except OSError as error:
-        raise InputError(f"cannot read the routes file {path}: {error.strerror}") from None
-    except (UnicodeDecodeError, tomli.TOMLDecodeError, msgspec.ValidationError) as error:
+        written = tomli.loads(text)
+        if written.get("version", VERSION) == VERSION:
+            return {winner.key: winner for winner in msgspec.convert(written, Routes).routes}
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InputError(f"{path} is not a file of tuned routes: {error}. `treadle tune` writes those.") from None
+    raise InputError(f"{path} has version {written['version']!r}, and this Treadle reads version {VERSION}")
 
 
 @lru_cache(maxsize=4)

@@ -13,8 +13,8 @@ from typing import Any
 import tomli
 
 from treadle.errors import InputError, unknown
+from treadle.files import read_utf8
 from treadle.lang import Target
-from treadle.manifest.files import read_limited
 from treadle.routing.tuned import Word
 
 VERSION = 1
@@ -91,7 +91,7 @@ def parse_override(text: str) -> tuple[str, list[Word]]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    text = read_limited(path, "sweep", _MOST_MEBIBYTES)
+    text = read_utf8(path, "sweep", _MOST_MEBIBYTES)
     try:
         written = json.loads(text) if path.suffix.lower() == ".json" else tomli.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""Reading a text file that is parsed whole, up to a stated size."""
+"""Reading a file that is parsed whole, up to a stated size."""
 
 from __future__ import annotations
 
@@ -8,16 +8,20 @@ from pathlib import Path
 from treadle.errors import InputError
 
 
-def read_limited(path: Path, kind: str, mebibytes: int) -> str:
+def read_limited(path: Path, kind: str, mebibytes: int) -> bytes:
     """A pipe or a device has no size to ask for, so the limit is on what is read."""
     try:
         with path.open("rb") as file:
             content = file.read((mebibytes << 20) + 1)
     except (OSError, ValueError) as error:
-        raise InputError(f"cannot read the {kind} {path}: {getattr(error, 'strerror', error)}") from None
+        raise InputError(f"cannot read the {kind} {path!s:.200}: {getattr(error, 'strerror', error)}") from None
     if len(content) > mebibytes << 20:
         raise InputError(f"{path} is larger than {mebibytes} MiB, the limit for a {kind}. Is it the right file?")
+    return content
+
+
+def read_utf8(path: Path, kind: str, mebibytes: int) -> str:
     try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(read_limited(path, kind, mebibytes)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as a {kind} must be. Save it as UTF-8.") from None
