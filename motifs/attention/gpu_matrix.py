@@ -24,6 +24,7 @@ from treadle.lang import (
     larger,
     loop,
     power_of_two,
+    release_successor,
     select,
     shared,
     smaller,
@@ -60,6 +61,7 @@ class AttentionTiling:
     early_keys: int = 0
     #: Further waves, which only copy.
     producers: int = 0
+    late: int = 0
 
     def __str__(self) -> str:
         how = ("warpgroups" if self.warpgroups else "waves") + " with producers" * bool(self.producers)
@@ -87,7 +89,7 @@ class MatrixAttention:
         rows, step_keys = tiling.waves_m * WAVE_ROWS, tiling.waves_k * tiling.keys
         wave_k, first_row = wave_index() // tiling.waves_m, wave_index() % tiling.waves_m * WAVE_ROWS
         merge = ClusterMerge(scene, rows) if scene.cluster > 1 else None
-        work = begin(scene, rows, step_keys, tiling.early_keys)
+        work = begin(scene, rows, step_keys, tiling.early_keys, not tiling.late)
         with borrowed_shared():
             products = (WarpgroupProducts if tiling.warpgroups else WaveProducts)(self.dtype, scene.size, tiling.keys)
             lag, converts = (
@@ -125,6 +127,9 @@ class MatrixAttention:
 
         def take(step: Index, scoring: bool = True, adding: bool = True) -> None:
             with ring.take(step) as data:
+                if tiling.late:
+                    with when(step + tiling.late >= work.steps):
+                        release_successor()
                 if not tiling.holds_queries:
                     products.load_queries(queries)
                 keys = Tile(data.cast(self.dtype), step_keys).from_row(wave_k * tiling.keys)

@@ -133,9 +133,7 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    return _fitted(
-        problem, AttentionTiling(1, 4, keys, 3 + (problem.keys > 4096 or problem.sequences > 4), early_keys=256)
-    ), 2.5
+    return _fitted(problem, AttentionTiling(1, 4, keys, 4, early_keys=256)), 2.5
 
 
 def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:

@@ -231,11 +231,11 @@ class Work:
                 Cursor(row, column, partial.values.lanes, lambda *_: partial.normalised()).run(scene.output)
 
 
-def begin(scene: Scene, rows: int, key_step: int, early_keys: int) -> Work:
+def begin(scene: Scene, rows: int, key_step: int, early_keys: int, releases: bool = True) -> Work:
     """Waits for the previous launch. Where that launch may still be running, the first keys are fetched meanwhile."""
     if early_keys and target().has("await_predecessor"):
         guess = Work(scene, rows, key_step, as_hint=True)
         for key in loop(guess.low + thread_index(), smaller(guess.low + early_keys, guess.high), block_threads()):
             guess.prefetch(key)
-    await_predecessor()
+    await_predecessor(releases)
     return Work(scene, rows, key_step)

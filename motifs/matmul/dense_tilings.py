@@ -40,9 +40,9 @@ def _seconds(problem: MatmulProblem, tiling: DenseTiling) -> float:
     if tiling.stream_k and problem.columns * 2 * (problem.tokens + problem.bands * TILE_ROWS) > _CACHE_BYTES:
         # Blocks are at different columns at any moment, so they share nothing through the cache.
         memory += items % places * steps * tiling.step_bytes / target.bandwidth
-    looping = (sum((busiest * part) ** 4 for part in (multiplying, loading, 1e-6 / tiling.slots)) + memory**4) ** 0.25
+    looping = (sum((busiest * part) ** 4 for part in (multiplying, loading, 0.16e-6)) + memory**4) ** 0.25
     finishing = -(-rounds // tiling.residency) * (0.3e-6 + 6e-9 * tiling.rows)
-    return target.launch_seconds + looping + meeting + finishing
+    return target.launch_seconds + tiling.step_bytes * 2e-11 + looping + meeting + finishing
 
 
 def _shapes(problem: MatmulProblem, skinny: bool) -> Iterator[DenseTiling]:

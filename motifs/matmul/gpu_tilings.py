@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 from treadle.lang import f16, f32, ring_bytes
 from treadle.lang.tiles import PANEL
@@ -17,6 +18,27 @@ from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.routing import Offer, Refusal
 
 _MOST_THREADS = 512
+
+
+class _Fit(NamedTuple):
+    #: Rates, as multiples of the f32 rate and of the memory's.
+    warpgroup: float
+    cache: float
+    #: f32 operations that widening a weight is worth, and how much of the multiplying holds up a wave.
+    widening: float
+    multiplying: float
+    #: Seconds: for a step of activations, a turn of one slot of weights, a split's sum, and a byte of the first turn.
+    step: float
+    turn: float
+    meeting: float
+    ramp: float
+
+
+#: For tiled and for skinny tilings.
+_FITS = (
+    _Fit(13.6, 3.0, 10.3, 1.6, 0.11e-6, 0.39e-6, 0.1e-9, 0),
+    _Fit(11.4, 4.3, 6.9, 1, 0.26e-6, 0.19e-6, 0.06e-9, 2.7e-12),
+)
 
 
 def vector_columns(problem: MatmulProblem, tiling: VectorTiling) -> int:
@@ -92,25 +114,30 @@ def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | 
 
 
 def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
-    """A soft maximum of what each unit needs. The constants are fitted to 700 timings on an H100, within about 10%."""
+    """A soft maximum of what each unit needs. The constants are fitted to timings on an H100, within about 10%."""
     target, waves, size = problem.target, tiling.waves_n * tiling.waves_k, problem.operand_type.size
-    tiles, turns = problem.tiles(tiling.tokens), matrix_turns(problem, tiling)
-    rounds = -(-tiles * problem.blocks(tiling.waves_n * tiling.bands) * tiling.splits // target.processors)
+    tiles, turns, fit = problem.tiles(tiling.tokens), matrix_turns(problem, tiling), _FITS[tiling.stages > 1]
+    # A cluster stays within one group of multiprocessors, so large ones leave some unused.
+    places = max(int(target.processors * (0.85 if tiling.clustered and tiling.splits > 2 else 1)), 1)
+    blocks = -(-tiles * problem.blocks(tiling.waves_n * tiling.bands) * tiling.splits // places)
+    together = min(blocks, tiling.residency)
+    rounds = -(-blocks // together)
     # One block's work, in seconds of each unit of its multiprocessor.
     columns, own_flops = turns * tiling.waves_k * problem.span, target.flops / target.processors
-    weights = tiling.rows * columns
-    rate = {"scalar": 0.6, "wave": 6.0, "warpgroup": 13.6}[tiling.multiplier]
-    multiplying, widening = 2 * weights * tiling.tokens / (rate * own_flops), 10.3 * weights / own_flops
+    weights, rate = tiling.rows * columns, {"scalar": 0.6, "wave": 6.0, "warpgroup": fit.warpgroup}[tiling.multiplier]
+    multiplying, widening = 2 * weights * tiling.tokens / (rate * own_flops), fit.widening * weights / own_flops
     loaded = columns * tiling.tokens * size + weights * problem.weight_bytes / problem.weights
-    loading = loaded * target.processors / (3.0 * target.bandwidth)
-    waiting = 0.11e-6 * columns / (STAGE_COLUMNS * tiling.stages) + 0.39e-6 * turns / max(tiling.weight_slots, 1)
-    serial = (1.6 * multiplying + 3.9 * widening) / waves + waiting
+    loading = loaded * target.processors / (fit.cache * target.bandwidth)
+    waiting = fit.step * columns / (STAGE_COLUMNS * tiling.stages) + fit.turn * turns / max(tiling.weight_slots, 1)
+    serial = (fit.multiplying * multiplying + 37 * weights / own_flops) / waves * (0.7 + 0.3 * together) + waiting
     memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
-    looping = (sum((rounds * part) ** 3 for part in (multiplying, widening, loading, serial)) + memory**3) ** (1 / 3)
+    parts = blocks * multiplying, blocks * widening, blocks * loading, rounds * serial, memory
+    # A block that leaves room may be joined by one of its own launch, while other multiprocessors stand idle.
+    looping = sum(part**3 for part in parts) ** (1 / 3) * (1.2 if tiling.residency > blocks else 1)
     sums = tiling.rows * min(tiling.tokens, problem.tokens)
-    meeting = 0.3e-6 + 0.1e-9 * sums if tiling.clustered else 0.9e-6 + 0.1e-9 * sums * tiling.splits
-    finishing = 0.2e-6 + 0.02e-9 * sums + meeting * (tiling.splits > 1)
-    return target.launch_seconds + looping + rounds * finishing
+    meeting = 0.22e-6 + 0.14e-9 * sums if tiling.clustered else 0.85e-6 + fit.meeting * sums * tiling.splits
+    finishing = 0.15e-6 + 0.02e-9 * sums + meeting * (tiling.splits > 1) + fit.ramp * loaded / turns
+    return target.launch_seconds + looping + rounds * finishing - 0.33e-6 * (together > 1)
 
 
 def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Iterator[MatrixTiling]:

@@ -28,8 +28,8 @@ from treadle.lang import (
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
 
-#: The blocks of a launch that are likely to start while the one before it runs, and how many each prefetches for.
-_EARLY_PER_PROCESSOR, _EARLY_SHARES = 2, 4
+#: The blocks on each multiprocessor that may start while the launch before runs.
+_EARLY_BLOCKS = 8
 
 
 class RowKernel:
@@ -46,10 +46,8 @@ class RowKernel:
     def body(self) -> None:
         if target().has("await_predecessor"):
             release_successor()
-            early = _EARLY_PER_PROCESSOR * target().processors
-            with when(block_index() < early):
-                for block in loop(block_index(), _EARLY_SHARES * early, early):
-                    self.anticipate(block)
+            with when(block_index() < _EARLY_BLOCKS * target().processors):
+                self.anticipate(block_index())
         await_predecessor()
         self.work(block_index())
 

@@ -18,8 +18,6 @@ from treadle.lang.value import Index, Value, as_value, run
 #: (step, byte offset in its slot) -> where those 16 bytes come from; or, to convert on the way, their values.
 Pieces = Callable[[Value, Index], Any]
 
-EVICT = 1
-
 
 def ring(source: Callable[[Value], Pointer], steps: Index, size: int, slots: int, *, per_wave: bool = False) -> Ring:
     """A ring of `slots` buffers for the `size` bytes (a multiple of 16) at `source(step)`, for each of `steps`.
@@ -123,7 +121,7 @@ class SignalledRing(Ring):
 
 
 class BulkRing(SignalledRing):
-    """One thread hands whole steps to the copy engine."""
+    """One thread hands whole steps to the copy engine. A wave's own ring is a stream, which the cache need not keep."""
 
     def allocate(self) -> None:
         super().allocate()
@@ -133,7 +131,7 @@ class BulkRing(SignalledRing):
         signal = (self.filled + self.slot(step)).address
         run("expect_bytes", signal, self.size)
         run(
-            "stream_bulk" if self.per_wave and EVICT else "copy_bulk",
+            "stream_bulk" if self.per_wave else "copy_bulk",
             self.buffer(step).address,
             self.source(step, 0).address,
             self.size,

@@ -59,12 +59,14 @@ def release_successor() -> None:
         run("release_successor")
 
 
-def await_predecessor() -> None:
+def await_predecessor(releases: bool = True) -> None:
     """Waits for the launch before this one. Until then, touch only constant and shared memory.
 
-    Every thread of every GPU kernel calls it, since a launch may start while its predecessor still runs.
+    Every thread of every GPU kernel calls it, since a launch may start while its predecessor still runs. Unless it
+    `releases`, the launch after this one starts only at `release_successor`, or when this one ends.
     """
-    release_successor()
+    if releases:
+        release_successor()
     if target().has("await_predecessor"):
         run("await_predecessor")
 

@@ -45,7 +45,7 @@ def decoder(
         mixed = ops.attention(q, cache.keys, cache.values, causal=True, length=places.lengths, window=window)
         mixed = mixed.reshape(*x.shape[:2], -1)
         x = ops.matmul(mixed, layer.attn_output, layer.attn_output_bias, residual=x)
-        x = (mixture if config.experts else feed_forward)(config, layer, ops.rms_norm(x, layer.ffn_norm, config.eps), x)
+        x = (mixture if config.experts else feed_forward)(config, layer, x)
     return x
 
 
@@ -69,16 +69,20 @@ def project_and_cache(config: Config, layer: Part, x: Tensor, places: Places, ca
     return q
 
 
-def feed_forward(config: Config, layer: Part, x: Tensor, skip: Tensor) -> Any:
+def feed_forward(config: Config, layer: Part, skip: Tensor) -> Any:
+    x = ops.rms_norm(skip, layer.ffn_norm, config.eps)
     gate, up = ops.matmul(x, layer.ffn_gate, layer.ffn_gate_bias), ops.matmul(x, layer.ffn_up, layer.ffn_up_bias)
     return ops.matmul(ops.pair("swiglu", gate, up), layer.ffn_down, layer.ffn_down_bias, residual=skip)
 
 
-def mixture(config: Config, layer: Part, x: Tensor, skip: Tensor) -> Any:
-    x = x.reshape(-1, config.hidden)
-    weights, ids = ops.top_k(ops.matmul(x, layer.ffn_gate_inp), config.experts_used, config.normalize_top_k)
+def mixture(config: Config, layer: Part, skip: Tensor) -> Any:
+    """Each product normalises its own rows, which is cheaper than a launch that does it for both."""
+    x = skip.reshape(-1, config.hidden)
+    each = x[:, None].broadcast_to((x.shape[0], config.experts_used, config.hidden))
+    routed, each = (ops.rms_norm(rows, layer.ffn_norm, config.eps) for rows in (x, each))
+    weights, ids = ops.top_k(ops.matmul(routed, layer.ffn_gate_inp), config.experts_used, config.normalize_top_k)
     outputs = ops.matmul_id(
-        ops.gated_matmul_id(x, layer.ffn_gate_exps, layer.ffn_up_exps, ids), layer.ffn_down_exps, ids
+        ops.gated_matmul_id(each, layer.ffn_gate_exps, layer.ffn_up_exps, ids), layer.ffn_down_exps, ids
     )
     chosen = (outputs[:, choice] * weights[:, choice, None] for choice in range(config.experts_used))
     return sum(chosen, skip.reshape(x.shape)).reshape(skip.shape)

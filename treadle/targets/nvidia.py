@@ -98,6 +98,8 @@ _AMPERE = {
     "await_copies": _await_copies,
 }
 
+_COPY_BULK = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+
 _SINCE_HOPPER = {
     "release_successor": effect("griddepcontrol.launch_dependents;"),
     "await_predecessor": effect("griddepcontrol.wait;"),
@@ -123,13 +125,12 @@ _SINCE_HOPPER = {
     # The same for bytes that are read once, which then leave the rest of the cache in place.
     "stream_bulk": effect(
         "{{ .reg .b64 once; createpolicy.fractional.L2::evict_first.b64 once, 1.0; "
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{0}], [{1}], {2}, [{3}], once;"
-        "}}",
+        + (_COPY_BULK + ".L2::cache_hint [{0}], [{1}], {2}, [{3}], once; }}"),
         *(SHARED, GLOBAL, WORD, SHARED),
         meaning="copy_bulk",
     ),
     "copy_bulk": effect(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [{0}], [{1}], {2}, [{3}];",
+        _COPY_BULK + " [{0}], [{1}], {2}, [{3}];",
         SHARED,
         GLOBAL,
         WORD,

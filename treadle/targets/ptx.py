@@ -18,7 +18,7 @@ def effect(text: str, *operands: Type, meaning: str | None = None, collective: b
         if meaning:
             getattr(machine, meaning)(*values)
 
-    name = text.rpartition("; ")[2].split()[0].rstrip(";")
+    name = text.removesuffix("; }}").rpartition("; ")[2].split()[0].rstrip(";")
     return Instruction(name, Assembly(text), operands, None, mean, True, collective)
 
 
