@@ -61,7 +61,8 @@ class AttentionTiling:
     early_keys: int = 0
     #: Further waves, which only copy.
     producers: int = 0
-    late: int = 0
+    #: The next launch starts only near the last keys, since what it prefetched would not last through them all.
+    lingers: bool = False
 
     def __str__(self) -> str:
         how = ("warpgroups" if self.warpgroups else "waves") + " with producers" * bool(self.producers)
@@ -89,7 +90,7 @@ class MatrixAttention:
         rows, step_keys = tiling.waves_m * WAVE_ROWS, tiling.waves_k * tiling.keys
         wave_k, first_row = wave_index() // tiling.waves_m, wave_index() % tiling.waves_m * WAVE_ROWS
         merge = ClusterMerge(scene, rows) if scene.cluster > 1 else None
-        work = begin(scene, rows, step_keys, tiling.early_keys, not tiling.late)
+        work = begin(scene, rows, step_keys, tiling.early_keys, not tiling.lingers)
         with borrowed_shared():
             products = (WarpgroupProducts if tiling.warpgroups else WaveProducts)(self.dtype, scene.size, tiling.keys)
             lag, converts = (
@@ -98,7 +99,12 @@ class MatrixAttention:
             )
             steps, size = select(work.steps > 0, work.steps + lag, 0), 2 * step_keys * self.columns * self.dtype.size
             ring = gathering_ring(
-                lambda step, at: self.piece(work, step, at, lag, converts), steps, size, tiling.slots, converts
+                lambda step, at: self.piece(work, step, at, lag, converts),
+                steps,
+                size,
+                tiling.slots,
+                converts,
+                tiling.warpgroups,
             )
             staged, factors = Tile(shared(self.dtype, rows * self.columns, 1024), rows), shared(f32, rows)
             # Queries that were asked for after the keys would arrive after them all.
@@ -127,8 +133,8 @@ class MatrixAttention:
 
         def take(step: Index, scoring: bool = True, adding: bool = True) -> None:
             with ring.take(step) as data:
-                if tiling.late:
-                    with when(step + tiling.late >= work.steps):
+                if tiling.lingers:
+                    with when(step + 2 >= work.steps):
                         release_successor()
                 if not tiling.holds_queries:
                     products.load_queries(queries)

@@ -133,7 +133,8 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    return _fitted(problem, AttentionTiling(1, 4, keys, 4, early_keys=256)), 2.5
+    slots = 6 if 1024 < problem.keys <= 8192 else 4
+    return _fitted(problem, AttentionTiling(1, 4, keys, slots, early_keys=256, lingers=problem.keys > 8192)), 2.5
 
 
 def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:

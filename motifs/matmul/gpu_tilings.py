@@ -77,6 +77,8 @@ def vector(problem: MatmulProblem, fused: bool) -> list[Offer]:
             / problem.bands
             / problem.steps
         )
+        if asynchronous and target.has("await_predecessor") and 4 * blocks <= target.processors and not problem.chosen:
+            busiest /= 4  # A few blocks have the memory to themselves, and most of their weights before they wait.
         memory = max(problem.weight_bytes * problem.tokens, 0.9 * busiest * target.processors) / target.bandwidth
         serial = -(-blocks // target.processors) * (
             tiling.bands * turns * 0.1e-6 + fused * 0.1e-6 * problem.columns / (8 * target.wave * waves)

@@ -25,7 +25,6 @@ from treadle.lang import (
     join,
     lane_index,
     loop,
-    release_successor,
     shared,
     smaller,
     target,
@@ -40,11 +39,7 @@ from treadle.motifs.matmul.forms import FloatRows
 from treadle.motifs.matmul.prepare import Input, PreparedRows
 from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.streams import stream
-from treadle.motifs.matmul.weights import PackedStrips
 from treadle.motifs.rows.sweep import prefetch_row
-
-#: The bytes of a block's weights that are prefetched on a guess.
-_MOST_GUESSED = 96 << 10
 
 
 @dataclass(frozen=True)
@@ -76,9 +71,7 @@ class VectorMatmul:
         each = tiling.waves_n * tiling.bands
         slot, block = block_index() // product.starts(each)[-1], block_index() % product.starts(each)[-1]
         if not product.is_early:
-            self.prefetch_likely(slot, block)
-            await_predecessor(releases=False)
-            release_successor()  # Only now, so that a guess in the next launch sees the ids that this one saw.
+            await_predecessor()
         matrix, used = product.tokens.tile(slot, 1)
         partials = shared(f32, tiling.waves_k * each * TILE_ROWS)
 
@@ -94,15 +87,6 @@ class VectorMatmul:
                 )
                 barrier()
                 epilogue.write(places)
-
-    def prefetch_likely(self, slot: Value, block: Value) -> None:
-        each = self.tiling.waves_n * self.tiling.bands
-        if target().has("await_predecessor") and (matrix := self.product.tokens.likely_matrix(slot)) is not None:
-            for share in self.product.each_format(block, each, matrix):
-                if isinstance(strips := share.strips, PackedStrips):
-                    size = smaller(share.bands - share.index * each, each) * (strips.steps * strips.layout.tile_bytes)
-                    for offset in loop(128 * thread_index(), smaller(size, _MOST_GUESSED), 128 * self.threads):
-                        (strips.tile(share.index * each, 0) + offset).prefetch()
 
     def multiply(
         self, share: Share, slot: Value, partials: Pointer, places: list[Cursor], sinks: Sequence[Term]

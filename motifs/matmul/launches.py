@@ -113,11 +113,10 @@ class Launches:
             return BatchedTokens(count, arguments.variable(sizes[0]), arguments.variable(sizes[1]), self.slots)
         if self.sorted:
             return SortedTokens(count, *map(arguments.address, self.sorted))
-        if self.ids is None:
-            return Tokens(count)
-        recent = (node for launch in self.plan.launches[-1:] for group in launch.groups for node in group.nodes)
-        return ChosenTokens(
-            count, arguments.operand(self.ids, 1), self.problem.matrices, self.ids.source.node not in recent
+        return (
+            Tokens(count)
+            if self.ids is None
+            else ChosenTokens(count, arguments.operand(self.ids, 1), self.problem.matrices)
         )
 
     def input(self, arguments: Arguments) -> Input:

@@ -14,7 +14,6 @@ from treadle.lang import (
     as_value,
     await_predecessor,
     barrier,
-    clamp,
     i32,
     i64,
     loop,
@@ -46,10 +45,6 @@ class Tokens:
 
     def row(self, slot: Index) -> Index:
         return slot
-
-    def likely_matrix(self, index: Value) -> Value | None:
-        """If a tile's matrix is not known early: a guess at it, which is worth a prefetch."""
-        return None
 
     def first_in_matrix(self, index: Value, size: int) -> Value:
         """A tile's first row, among the rows of its matrix. Rows that choose their matrices have no such order."""
@@ -96,12 +91,7 @@ class ChosenTokens(Tokens):
 
     ids: Operand
     experts: int
-    #: The ids were made before the previous launch, so they are likely to be there before it ends.
-    is_settled: bool
     known_early = False
-
-    def likely_matrix(self, index: Value) -> Value | None:
-        return clamp(self.ids.address(index).hint().load(), 0, self.experts - 1) if self.is_settled else None
 
     def tile(self, index: Value, size: int) -> tuple[Index, Value]:
         matrix, exists = _expert(self.ids, index, self.experts)

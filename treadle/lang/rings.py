@@ -32,11 +32,15 @@ def ring(source: Callable[[Value], Pointer], steps: Index, size: int, slots: int
     return kind(lambda step, offset: source(step).cast(u8) + offset, as_value(steps), size, slots, per_wave)
 
 
-def gathering_ring(pieces: Pieces, steps: Index, size: int, slots: int, converts: bool = False) -> Ring:
-    """A block's ring whose steps are put together from pieces of 16 bytes."""
+def gathering_ring(
+    pieces: Pieces, steps: Index, size: int, slots: int, converts: bool = False, for_warpgroups: bool = False
+) -> Ring:
+    """A block's ring whose steps are put together from pieces of 16 bytes. Say if `warpgroup` will read them."""
     plain = PlainRing if slots > 1 else LateRing
     kind = AsyncRing if target().has("copy_async") and not converts else plain
-    return kind(pieces, as_value(steps), size, slots, False)
+    made = kind(pieces, as_value(steps), size, slots, False)
+    made.publishes = for_warpgroups
+    return made
 
 
 def ring_bytes(size: int, slots: int, copies_ahead: bool, *, waves: int = 0) -> int:
@@ -47,6 +51,9 @@ def ring_bytes(size: int, slots: int, copies_ahead: bool, *, waves: int = 0) -> 
 
 
 class Ring:
+    #: Hopper's copy engine and matrix unit need a fence to see what threads wrote. It is slow.
+    publishes = True
+
     def __init__(self, source: Pieces, steps: Value, size: int, slots: int, per_wave: bool) -> None:
         self.source, self.steps, self.size, self.slots, self.per_wave = source, steps, size, slots, per_wave
         self.team = target().wave if per_wave else block_threads()
@@ -83,7 +90,7 @@ class Ring:
         return self.buffers + self.slot(step) * self.size
 
     def meet(self) -> None:
-        if target().has("publish_to_copy_engine"):  # Hopper's copy engine and matrix unit need this to see our writes.
+        if self.publishes and target().has("publish_to_copy_engine"):
             run("publish_to_copy_engine")
         (wave_barrier if self.per_wave else barrier)()
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from treadle import ops
-from treadle.graph import Tensor
+from treadle.graph import Tensor, kept
 from treadle.models.config import Config
 from treadle.models.parameters import Parameters, Part
 
@@ -77,7 +77,7 @@ def feed_forward(config: Config, layer: Part, skip: Tensor) -> Any:
 
 def mixture(config: Config, layer: Part, skip: Tensor) -> Any:
     """Each product normalises its own rows, which is cheaper than a launch that does it for both."""
-    x = skip.reshape(-1, config.hidden)
+    x = kept(skip).reshape(-1, config.hidden)
     each = x[:, None].broadcast_to((x.shape[0], config.experts_used, config.hidden))
     routed, each = (ops.rms_norm(rows, layer.ffn_norm, config.eps) for rows in (x, each))
     weights, ids = ops.top_k(ops.matmul(routed, layer.ffn_gate_inp), config.experts_used, config.normalize_top_k)
