@@ -24,7 +24,7 @@ from treadle.graph import (
     size_class,
 )
 from treadle.graph.sizes import Symbolic
-from treadle.lang import boolean, f32, u8
+from treadle.lang import DType, boolean, f32, u8
 from treadle.motifs.attention.cpu_tiled import CpuTiledAttention
 from treadle.motifs.attention.cpu_vector import CpuVectorAttention
 from treadle.motifs.attention.gpu_matrix import MatrixAttention
@@ -34,6 +34,7 @@ from treadle.motifs.attention.routes import ATTENTION, MOST_SPLITS, AttentionPro
 from treadle.motifs.attention.scene import Scene
 from treadle.motifs.attention.softmax import Partials, Splits
 from treadle.motifs.checks import count, flag, float_tensor, number, shaped
+from treadle.motifs.maps import map_of
 from treadle.motifs.rows.core import launch_map
 from treadle.motifs.rows.publish import index_tensor, q8_width
 from treadle.runtime import Schedule
@@ -65,7 +66,7 @@ class Attention(Core):
         )
         exact, types = node.options.precision == "exact", (q.dtype, k.dtype, v.dtype)
         probe = plan.arguments(group)
-        copies = all(probe.strided(cache).copies_as(k.dtype) and cache.dtype.bits == 16 for cache in (k, v))
+        copies = target.has("copy_box") and all(_is_boxable(probe, cache, k.dtype) for cache in (k, v))
         problem = AttentionProblem(
             target, *classes, int(heads) // kv_heads, kv_heads, int(size), types, exact, self.splits, copies
         )
@@ -84,9 +85,11 @@ class Attention(Core):
         scene = self.scene(node, arguments, splits(arguments) if merges else arguments.sinks(finish.nodes, size))
         scene = scene if merges else replace(scene, cluster=setting.splits)
         schedule: Schedule
-        if setting.tiling is not None:
-            kind = PipelinedAttention if setting.tiling.producers else MatrixAttention
-            schedule = kind(scene, setting.tiling, problem.operand_type, setting.threads)
+        if setting.tiling is not None and setting.tiling.producers:
+            maps = tuple(_box_cache(arguments, cache, setting.keys) for cache in (k, v))
+            schedule = PipelinedAttention(scene, setting.tiling, problem.operand_type, setting.threads, maps)
+        elif setting.tiling is not None:
+            schedule = MatrixAttention(scene, setting.tiling, problem.operand_type, setting.threads)
         elif setting.width:
             schedule = CpuTiledAttention(scene, setting.width, setting.rows // setting.width)
         elif not target.is_gpu:
@@ -133,6 +136,16 @@ class Attention(Core):
             causal=self.causal,
             output=output,
         )
+
+
+def _is_boxable(probe: Arguments, cache: Tensor, dtype: DType) -> bool:
+    is_aligned = dtype.bits == 16 and probe.strided(cache).copies_as(dtype)
+    return is_aligned and all(stride > 0 or extent == 1 for extent, stride in zip(cache.shape, cache.strides))
+
+
+def _box_cache(arguments: Arguments, cache: Tensor, keys: int) -> str:
+    axes = [(cache.shape[axis], cache.strides[axis]) for axis in (3, 1, 2, 0)]
+    return map_of(arguments, (cache.source, 2 * cache.offset), 2, axes, (keys, 1))
 
 
 def _cache(value: Any, name: str, q: Tensor) -> Tensor:

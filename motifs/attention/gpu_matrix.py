@@ -59,7 +59,7 @@ class AttentionTiling:
     holds_queries: bool = True
     #: Keys that are prefetched while the previous launch runs.
     early_keys: int = 0
-    #: Further waves, which only copy.
+    #: Further waves, of which one thread asks for copies.
     producers: int = 0
     #: The next launch starts only near the last keys, since what it prefetched would not last through them all.
     lingers: bool = False

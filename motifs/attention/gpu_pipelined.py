@@ -1,32 +1,30 @@
-"""Hopper's attention for long prompts. Producer waves copy keys and values, and the others never wait for each other.
+"""Hopper's attention for long prompts. The copy engine fetches keys and values, and waves never wait for each other.
 
 Warpgroups then drift apart, so that one's softmax runs beside another's products, and they share every copy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from treadle.lang import (
-    Pointer,
-    ProducedRing,
+    FilledRing,
     Tile,
     Value,
+    clamp,
     f32,
     lane_index,
-    larger,
     loop,
     otherwise,
     select,
     shared,
-    smaller,
     thread_index,
     warpgroup,
     wave_barrier,
     wave_index,
     when,
 )
+from treadle.lang.boxes import Boxes
 from treadle.lang.tiles import PANEL
 from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, MatrixAttention
 from treadle.motifs.attention.products import WarpgroupProducts
@@ -37,21 +35,27 @@ from treadle.motifs.attention.wave_rows import WaveRows
 
 @dataclass(frozen=True)
 class PipelinedAttention(MatrixAttention):
+    #: The maps of the keys and of the values.
+    maps: tuple[str, ...]
+
     def body(self) -> None:
-        tiling, partials = self.tiling, Partials(self.columns)
-        ring = ProducedRing(2 * tiling.keys * self.columns * self.dtype.size, tiling.slots, tiling.producers)
+        tiling, partials, size = self.tiling, Partials(self.columns), self.tiling.keys * self.columns * self.dtype.size
+        ring = FilledRing(2 * size, tiling.slots, 2, tiling.waves_m)
         # A wave's own memory holds its queries, and later its results.
         private = WAVE_ROWS * partials.pitch
         memory, factors = shared(f32, tiling.waves_m * private), shared(f32, tiling.waves_m * WAVE_ROWS)
         work = begin(self.scene, tiling.waves_m * WAVE_ROWS, tiling.keys, 0)
+        work.end_with_a_step(tiling.keys)  # A box has no way to leave out the unused part of a cache.
         with when(wave_index() >= tiling.waves_m):
-            warpgroup.keep_registers(56)
-            steps = select(work.steps > 0, work.steps + 1, 0)
-            for step in loop(steps):
-                ring.produce(step, lambda buffer: self.pieces(work, step, buffer))
-            ring.finish(steps)
+            warpgroup.keep_registers(24)
+            with when(thread_index() == 32 * tiling.waves_m):
+                for step in loop(select(work.steps > 0, work.steps + 1, 0)):
+                    for half, name in enumerate(self.maps):  # A step's keys, and the values of the step before it.
+                        ring.fill(
+                            step, name, self.boxes(work, clamp(step - half, 0, work.steps - 1), half * size), size
+                        )
         with otherwise():
-            warpgroup.keep_registers(224)
+            warpgroup.keep_registers(240)
             first_row, own_memory = wave_index() * WAVE_ROWS, memory + wave_index() * private
             queries, products = (
                 Tile(own_memory.cast(self.dtype), WAVE_ROWS),
@@ -68,17 +72,7 @@ class PipelinedAttention(MatrixAttention):
             wave_barrier()
             work.deliver_merged(partials, own_memory, 1, WAVE_ROWS, first_row, lane_index(), 32)
 
-    def pieces(self, work: Work, step: Value, buffer: Pointer) -> Iterator[tuple[Pointer, Pointer]]:
-        """A step's keys, and the values of the step before it."""
-        keys, size, member = self.tiling.keys, self.scene.size, thread_index() - 32 * self.tiling.waves_m
-        row, place = member // 8, member % 8 * 8
-        for half, cache in enumerate((self.scene.k, self.scene.v)):
-            tile, first = (
-                Tile(buffer.cast(self.dtype) + half * keys * self.columns, keys),
-                work.low + larger(step - half, 0) * keys,
-            )
-            for below in range(0, keys, 4 * self.tiling.producers):
-                source = cache.address(*work.place(first + row + below))
-                for panel, start in enumerate(range(0, self.columns, PANEL)):
-                    column = place + start if start + PANEL <= size else smaller(place + start, size - 8)
-                    yield tile.at(row, place, below, panel), source + column
+    def boxes(self, work: Work, step: Value, start: int) -> Boxes:
+        keys = self.tiling.keys
+        for column in range(0, self.columns, PANEL):
+            yield [column, work.low + step * keys, work.kv_head, work.batch], start + column * keys * self.dtype.size

@@ -30,7 +30,7 @@ class AttentionProblem:
     exact: bool
     #: The number of splits, if the caller chose it.
     splits: int | None
-    #: The caches are 16-bit values in aligned runs, which can be copied as they are.
+    #: The caches are 16-bit values in aligned runs, which Hopper can copy as boxes.
     copies: bool
 
     def __str__(self) -> str:

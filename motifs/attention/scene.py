@@ -109,6 +109,8 @@ class Work:
         self.batch, self.kv_head, self.first_row = head // scene.kv_heads, head % scene.kv_heads, tile * rows
         self.length = self._length(as_hint)
         self.low, self.high = as_value(0), self.length
+        #: The first of its keys, if its steps start before that.
+        self.least: Value | None = None
         first, last = self.query(0), self.query(rows - 1)
         share = ((larger(last.high - first.low, 0) + splits - 1) // splits + key_step - 1) // key_step * key_step
         self.low = first.low + self.split * share
@@ -116,6 +118,11 @@ class Work:
         self.steps = (larger(self.high - self.low, 0) + key_step - 1) // key_step
         #: Every row of the tile sees the keys between these.
         self.common = last.low, smaller(first.high, self.high)
+
+    def end_with_a_step(self, key_step: int) -> None:
+        """Moves the steps back so that the last ends at the last key. The first may then start before key 0."""
+        self.least, self.low = self.low, self.high - self.steps * key_step
+        self.common = larger(self.common[0], self.least), self.common[1]
 
     def _length(self, as_hint: bool) -> Value:
         scene = self.scene
@@ -132,6 +139,7 @@ class Work:
         row = smaller(self.first_row + place, rows - 1)
         position = self.length - self.tokens + row // scene.group
         low = larger(position + 1 - parameter(scene.window).to(i32), 0) if scene.window else as_value(0)
+        low = low if self.least is None else larger(low, self.least)
         high = smaller(position + 1, self.high) if scene.causal else self.high
         return Query(
             row // scene.group, self.kv_head * scene.group + row % scene.group, self.first_row + place < rows, low, high
@@ -169,7 +177,7 @@ class Work:
         logits = tanh(scaled) * (scene.softcap * LOG2_E) if scene.softcap else scaled
         if scene.mask is None:
             return logits
-        keys = [smaller(first + offset, self.high - 1) for offset in offsets]
+        keys = [clamp(first + offset, 0, self.high - 1) for offset in offsets]
         mask = join(scene.mask.load(self.batch, query.head, query.token, key) for query, key in zip(queries, keys))
         if mask.dtype is boolean:
             return select(mask, logits, -math.inf)
@@ -180,7 +188,7 @@ class Work:
         """Hides the keys that a query does not see."""
         steps = constant(offsets, i32)
         seen = steps < join(query.high - first for query in queries)
-        if self.scene.window:
+        if self.scene.window or self.least is not None:
             seen &= steps >= join(query.low - first for query in queries)
         return select(seen, logits, -math.inf)
 

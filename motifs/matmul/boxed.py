@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.graph import Arguments, Extent, Tensor, most, same
-from treadle.graph.lowering import Argument
+from treadle.graph import Arguments, Extent, Tensor, same
 from treadle.graph.views import merged_axes
-from treadle.lang import BoxMap, Index, Pointer, Tile, Value, f16
+from treadle.lang import Index, Pointer, Tile, Value, f16
 from treadle.lang.tiles import PANEL
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
+from treadle.motifs.maps import Axis, map_of
 
 PANEL_BYTES = 128
-Axis = tuple[Extent, Extent]
 
 
 @dataclass(frozen=True)
@@ -70,23 +69,10 @@ def can_box(probe: Arguments, tensor: Tensor, stacked: bool, turned: bool) -> bo
     return is_forward and probe.strided(lying).alignment == 16
 
 
-def name_map(arguments: Arguments, words: Iterable[Argument]) -> str:
-    name = f"p{len(arguments.values)}"
-    arguments.values.update(zip(BoxMap.names(name), words))
-    return name
-
-
-def _named(arguments: Arguments, address: Argument, size: int, axes: list[Axis], box: tuple[int, int]) -> str:
-    """Strides are in elements. An axis with one element, or that is a broadcast, has no stride to speak of."""
-    axes = [(1, 16) if same(n, 1) or same(stride, 0) else (n, stride) for n, stride in [*axes, (1, 0), (1, 0)][:4]]
-    strides = (size * stride for _, stride in axes[1:])
-    return name_map(arguments, BoxMap(address, size, *(most(extent, 1) for extent, _ in axes), *strides, *box))
-
-
 def box_array(arguments: Arguments, tensor: Tensor, kind: str, stacked: bool, turned: bool, rows: int) -> Boxed:
     axes, size = _lines(tensor, stacked, turned), tensor.dtype.size
     box = PANEL if turned else rows, 1
-    name = _named(arguments, (tensor.source, tensor.offset * size), size, axes, box)
+    name = map_of(arguments, (tensor.source, tensor.offset * size), size, axes, box)
     matrices = [(int(n), same(stride, 0)) for n, stride in axes[2:]] + [(1, False)] * 2
     return Boxed(name, kind, "turned" if turned else "rows", rows, tuple(matrices[:2]))
 
@@ -101,17 +87,17 @@ def _dense_axes(*extents: Extent) -> list[Axis]:
 
 def box_packed(arguments: Arguments, memory: str, shape: Packed, rows: int) -> Boxed:
     axes = _dense_axes(PANEL, shape.steps * TILE_ROWS, shape.arrangement.tiles, shape.matrices)
-    name = _named(arguments, arguments.values[memory], 2, axes, (TILE_ROWS, rows // TILE_ROWS))
+    name = map_of(arguments, arguments.values[memory], 2, axes, (TILE_ROWS, rows // TILE_ROWS))
     return Boxed(name, str(shape.format), "packed", rows)
 
 
 def box_stages(arguments: Arguments, memory: str, kind: str, shape: tuple[Extent, ...]) -> Boxed:
     """`shape` counts the slots of a tile, its stages, and the tiles."""
-    name = _named(arguments, arguments.values[memory], 2, _dense_axes(PANEL, *shape), (shape[0], 1))
+    name = map_of(arguments, arguments.values[memory], 2, _dense_axes(PANEL, *shape), (shape[0], 1))
     return Boxed(name, kind, "stages", shape[0])
 
 
 def box_strips(arguments: Arguments, x: Tensor, parts: int, tokens: int) -> str:
     """A box is `parts` neighbouring panels of each of `tokens` rows."""
     axes = [(PANEL, 1), (x.shape[-1] // PANEL, PANEL), *axes_of(x, False)]
-    return _named(arguments, (x.source, x.offset * 2), 2, axes, (parts, tokens))
+    return map_of(arguments, (x.source, x.offset * 2), 2, axes, (parts, tokens))

@@ -10,7 +10,7 @@ from treadle.graph import Arguments, Group, Lowering
 from treadle.graph.lowering import Launch
 from treadle.lang import BoxMap, Value, as_if_launched, block_index, box_map, i32, parameter, pointer, u8, when
 from treadle.lang.value import choose
-from treadle.motifs.matmul.boxed import name_map
+from treadle.motifs.maps import name_map
 from treadle.runtime import Schedule
 
 #: CUDA passes 4 KiB of arguments, or on Hopper 32 KiB. Each distinct kernel keeps a little shared memory for signals.

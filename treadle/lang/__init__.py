@@ -53,7 +53,7 @@ from treadle.lang.memory import (
     pointer_at,
     shared,
 )
-from treadle.lang.rings import ProducedRing, gathering_ring, ring, ring_bytes
+from treadle.lang.rings import gathering_ring, ring, ring_bytes
 from treadle.lang.threads import (
     across_lanes,
     across_threads,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -161,41 +161,6 @@ class BulkRing(SignalledRing):
             if not self.per_wave:
                 self.wait(self.drained, step)
             self.request(step + self.slots)
-
-
-class ProducedRing(SignalledRing):
-    """The block's last `producers` waves fill it, for as long as they like, and the others use it.
-
-    Producers call `produce` for each step and then `finish`. A user may hold two steps at once.
-    """
-
-    def __init__(self, size: int, slots: int, producers: int) -> None:
-        super().__init__(lambda step, offset: None, as_value(0), size, slots, False)
-        self.in_flight = slots - 2
-        self.create_signals(producers * target().wave, self.team // target().wave - producers)
-
-    def produce(self, step: Value, pieces: Callable[[Pointer], Iterable[tuple[Pointer, Pointer]]]) -> None:
-        """`pieces(buffer)` gives this thread's copies of 16 bytes, as (destination, source)."""
-        with when(step >= self.slots):
-            self.wait(self.drained, step - self.slots)
-        for destination, source in pieces(self.buffer(step)):
-            run("copy_async", destination.address, source.address)
-        run("commit_copies")
-        self._announce(step + 1, self.in_flight)
-
-    def finish(self, steps: Value) -> None:
-        for pending in reversed(range(self.in_flight)):
-            self._announce(steps, pending)
-
-    def _announce(self, issued: Value, pending: int) -> None:
-        run(target().records["await_copies"](pending))
-        with when(issued > pending):
-            run("publish_to_copy_engine")
-            # Each thread speaks for its own copies, which is also the only order that racecheck can follow.
-            run("arrive", (self.filled + self.slot(issued - pending - 1)).address)
-
-    def release(self, step: Value) -> None:
-        self.arrive(self.drained, step)
 
 
 class AsyncRing(Ring):

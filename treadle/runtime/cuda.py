@@ -15,8 +15,6 @@ from treadle.runtime.device import Step
 from treadle.runtime.gpu import Gpu, Launcher
 from treadle.targets import Module, find_target, target_names
 
-POLICY = 0
-
 
 def _checked(answer: tuple[Any, ...]) -> Any:
     status = answer[0]
@@ -111,12 +109,6 @@ class Cuda(Gpu):
         if self.target.has("cluster_barrier"):
             _checked(
                 driver.cuFuncSetAttribute(function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            )
-        if POLICY:
-            _checked(
-                driver.cuFuncSetAttribute(
-                    function, attributes.CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE, POLICY
-                )
             )
         return function
 
