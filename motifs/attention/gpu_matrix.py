@@ -144,6 +144,8 @@ class MatrixAttention:
                 scores = products.scores(keys) if scoring else None
                 sums = products.add_values(own.sums.get(), own.weights.get(), values) if lag and adding else None
                 shrinks = None if scores is None else own.weigh(products.finished(scores, int(sums is not None)), first)
+                if sums is not None and shrinks is not None:
+                    self.after_softmax(ring, step, own)
                 if sums is not None:
                     own.sums.set(products.finished(sums))
                 if shrinks is not None:
@@ -158,6 +160,9 @@ class MatrixAttention:
                 take(step)
             if lag:
                 take(work.steps, scoring=False)
+
+    def after_softmax(self, ring: Ring, step: Index, own: WaveRows) -> None:
+        """Comes before the wait for the values that are being added."""
 
     def piece(self, work: Work, step: Value, offset: Index, lag: int, converts: bool) -> Pointer | Value:
         """A step is a tile of keys and then one of values. Columns past the head repeat its last, and meet zeros."""

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from treadle.lang import (
     FilledRing,
+    Index,
     Tile,
     Value,
+    as_value,
     clamp,
     f32,
     lane_index,
@@ -25,6 +27,7 @@ from treadle.lang import (
     when,
 )
 from treadle.lang.boxes import Boxes
+from treadle.lang.rings import Ring
 from treadle.lang.tiles import PANEL
 from treadle.motifs.attention.gpu_matrix import WAVE_ROWS, MatrixAttention
 from treadle.motifs.attention.products import WarpgroupProducts
@@ -37,6 +40,10 @@ from treadle.motifs.attention.wave_rows import WaveRows
 class PipelinedAttention(MatrixAttention):
     #: The maps of the keys and of the values.
     maps: tuple[str, ...]
+
+    @property
+    def residency(self) -> int:
+        return 1
 
     def body(self) -> None:
         tiling, partials, size = self.tiling, Partials(self.columns), self.tiling.keys * self.columns * self.dtype.size
@@ -71,6 +78,12 @@ class PipelinedAttention(MatrixAttention):
             own.store(partials, own_memory)
             wave_barrier()
             work.deliver_merged(partials, own_memory, 1, WAVE_ROWS, first_row, lane_index(), 32)
+
+    def after_softmax(self, ring: Ring, step: Index, own: WaveRows) -> None:
+        """The assembler moves the wait for the values above the softmax, unless a loop such as this wait parts them."""
+        if self.tiling.residency == 1:
+            own.weights.set(warpgroup.held(own.weights))
+            ring.acquire(as_value(step) + 1)
 
     def boxes(self, work: Work, step: Value, start: int) -> Boxes:
         keys = self.tiling.keys
