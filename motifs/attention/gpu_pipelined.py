@@ -41,10 +41,6 @@ class PipelinedAttention(MatrixAttention):
     #: The maps of the keys and of the values.
     maps: tuple[str, ...]
 
-    @property
-    def residency(self) -> int:
-        return 1
-
     def body(self) -> None:
         tiling, partials, size = self.tiling, Partials(self.columns), self.tiling.keys * self.columns * self.dtype.size
         ring = FilledRing(2 * size, tiling.slots, 2, tiling.waves_m)
@@ -81,9 +77,8 @@ class PipelinedAttention(MatrixAttention):
 
     def after_softmax(self, ring: Ring, step: Index, own: WaveRows) -> None:
         """The assembler moves the wait for the values above the softmax, unless a loop such as this wait parts them."""
-        if self.tiling.residency == 1:
-            own.weights.set(warpgroup.held(own.weights))
-            ring.acquire(as_value(step) + 1)
+        own.weights.set(warpgroup.held(own.weights))
+        ring.acquire(as_value(step) + 1)
 
     def boxes(self, work: Work, step: Value, start: int) -> Boxes:
         keys = self.tiling.keys

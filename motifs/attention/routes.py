@@ -133,7 +133,8 @@ def _skinny(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     keys = max(
         16 if problem.size > 64 or problem.types[1] is u8 else 32, problem.target.matrices[problem.operand_type].depth
     )
-    slots = 6 if 1024 < problem.keys <= 8192 else 4
+    # With few keys, a short ring leaves room for the next launch's blocks, which would otherwise crowd together.
+    slots = 6 if 1024 < problem.keys <= 8192 else 3 + (problem.keys > 256 or problem.sequences > 4)
     return _fitted(problem, AttentionTiling(1, 4, keys, slots, early_keys=256, lingers=problem.keys > 8192)), 2.5
 
 
@@ -146,7 +147,7 @@ def _tiled(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     rows = problem.sequences * problem.kv_heads * problem.tokens * problem.group
     is_long = problem.keys > 1024 and rows >= PIPELINED_ROWS * target.processors
     if warpgroups and is_small and problem.copies and is_long:
-        return AttentionSetting(128, 96, 384, AttentionTiling(8, 1, 96, 3, True, producers=4)), 10
+        return AttentionSetting(128, 64, 384, AttentionTiling(8, 1, 64, 4, True, producers=4)), 10
     # Two blocks on a multiprocessor fall out of step, so that one's softmax runs beside the other's products.
     return _fitted(problem, AttentionTiling(4, 1, keys, 2, warpgroups, 1 + is_small)), 8 if warpgroups else 4
 

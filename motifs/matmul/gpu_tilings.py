@@ -60,6 +60,7 @@ def vector(problem: MatmulProblem, fused: bool) -> list[Offer]:
         room = target.shared_bytes - 4 * waves * tiling.bands * TILE_ROWS - 2048
         room -= problem.row_form(vector_columns(problem, tiling)).row_bytes * fused
         if asynchronous:
+            tiling = replace(tiling, alone=problem.chosen and rounds == 1 and target.has("await_predecessor"))
             # Leaving a third of the memory free lets the next launch start, and fill its own rings, early.
             slots = min(
                 tiling.bands * turns, (room - target.shared_bytes // 3) // (waves * (problem.tile_bytes + 16)), 8

@@ -50,6 +50,8 @@ class VectorTiling:
     #: Bands for each wave, and the depth of its ring.
     bands: int
     slots: int
+    #: It takes over half of shared memory, or else a multiprocessor that is free early would get several blocks.
+    alone: bool = False
 
     def __str__(self) -> str:
         rows = self.waves_n * self.bands * TILE_ROWS
@@ -74,6 +76,9 @@ class VectorMatmul:
             await_predecessor()
         matrix, used = product.tokens.tile(slot, 1)
         partials = shared(f32, tiling.waves_k * each * TILE_ROWS)
+
+        with borrowed_shared():
+            shared(u8, target().shared_bytes // 2 * tiling.alone)
 
         def read(_: Index, row: Index, lanes: int) -> Value:
             return fold(join(partials[row + wave * each * TILE_ROWS] for wave in range(tiling.waves_k)))
