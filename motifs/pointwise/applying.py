@@ -12,13 +12,15 @@ from treadle.errors import InputError, unknown
 from treadle.graph import Tensor, as_tensor, constant, elementwise, example, positions_along
 from treadle.graph.sizes import Symbolic
 from treadle.graph.terms import working_type
-from treadle.lang import DType, boolean, f32, f64, i32, i64, u8
+from treadle.lang import DType, boolean, f32, f64, i32, i64, u8, u64
 from treadle.lang.types import promote
 from treadle.motifs.checks import count, number
-from treadle.motifs.pointwise.modes import MODES, Mode
+from treadle.motifs.pointwise.modes import MODES, Mode, binary_select
 from treadle.runtime.arrays import dtype_of
 
 Operand = Tensor | bool | int | float
+
+_NO_CLIP = {"relu_lower_clip": -math.inf, "relu_upper_clip": math.inf}
 
 
 def apply_mode(name: str, inputs: Sequence[Any], parameters: Mapping[str, Any], dtype: DType | None = None) -> Tensor:
@@ -41,8 +43,8 @@ def apply_mode(name: str, inputs: Sequence[Any], parameters: Mapping[str, Any], 
 
 
 def check_count(extents: Sequence[int], what: str) -> None:
-    """Offsets are signed 64-bit counts of bytes, and an element has up to 8."""
-    if math.prod(extents) >= 2**60:
+    """Offsets are signed 64-bit counts of bytes, and an element has up to 8. An empty array has strides too."""
+    if math.prod(filter(None, extents)) >= 2**60:
         raise InputError(f"{what} has shape {list(extents)}, whose element count overflows: it must be below 2^60")
 
 
@@ -52,11 +54,12 @@ def as_operand(value: Any, name: str) -> Operand:
 
 
 def _settings(mode: Mode, given: Mapping[str, Any]) -> dict[str, float]:
-    """hipDNN's parameters are f32. An upper clip of infinity is no clip."""
-    given = {key: value for key, value in given.items() if key != "relu_upper_clip" or value != math.inf}
-    settings = {mode.parameters[key]: rounded(number(value, key), f32).item() for key, value in given.items()}
-    for key in given:
-        number(settings[mode.parameters[key]], f"{key}, as a float32,")
+    """hipDNN's parameters are f32. Only a clip may be infinite, and then it clips nothing."""
+    settings = {}
+    for key, value in given.items():
+        if not (isinstance(value, float) and value == _NO_CLIP.get(key)):
+            value = number(rounded(number(value, key), f32).item(), f"{key}, as a float32,")
+        settings[mode.parameters[key]] = value
     if "softplus_beta" in given and settings["beta"] <= 0:
         raise InputError(f"softplus_beta must be above 0, not {given['softplus_beta']}")
     if settings.get("low", 0.0) > settings.get("high", math.inf):
@@ -86,6 +89,8 @@ def _common_type(operands: Sequence[Operand]) -> DType:
 
 @np.errstate(over="ignore")
 def rounded(value: Any, dtype: DType) -> np.ndarray:
+    if dtype.is_integer and isinstance(value, float) and not value.is_integer():
+        raise InputError(f"{value} is not a whole number, so it does not fit {dtype.numpy}")
     try:
         return np.array(value if dtype.is_integer else float(value), dtype.numpy)
     except (OverflowError, ValueError):
@@ -104,25 +109,43 @@ def _truth(operand: Operand) -> Tensor:
     return operand.astype(boolean) if isinstance(operand, Tensor) else constant(np.array(bool(operand)))
 
 
+def _comparable(x: Operand, y: Operand) -> tuple[list[Operand], DType]:
+    """Operands that are in the same order as these two, and the type in which NumPy's answer is found."""
+    pair, common = [x, y], _common_type([x, y])
+    whole = [each for each in pair if isinstance(each, Tensor) and not each.dtype.is_float]
+    if (
+        len(whole) == 2 and common is f64
+    ):  # No integer type holds a u64 and a negative number, which compare as 1 and 0.
+        negative = apply_mode("cmp_lt", [next(each for each in whole if each.dtype is not u64), 0], {})
+        stand_ins = [(computed_as(int(each.dtype is u64), u64), each.astype(u64)) for each in whole]
+        return [elementwise(binary_select, *choices, negative, result_type=u64) for choices in stand_ins], u64
+    if whole and common.is_float:
+        return pair, f64 if whole[0].dtype.bits > 16 or float in map(type, pair) else common
+    if whole and common.is_integer:  # A number beyond the array's type is as far from every element as an infinity.
+        limits = np.iinfo(common.numpy)
+        for place, each in enumerate(pair):
+            if not isinstance(each, Tensor) and not limits.min <= each <= limits.max:
+                pair[place], common = math.inf if each > 0 else -math.inf, f32
+    return pair, common
+
+
 def _compute(
     name: str, mode: Mode, operands: list[Operand], settings: Mapping[str, Any], dtype: DType | None
 ) -> Tensor:
     if mode.kind == "logic":
         return elementwise(mode.function, *map(_truth, operands), result_type=dtype or boolean)
     values, masks = operands[:2], [_truth(operand) for operand in operands[2:]]
-    common = _common_type(values)
-    if mode.kind == "comparison" and common.is_integer:
-        limits = np.iinfo(common.numpy)
-        common = common if all(isinstance(x, Tensor) or limits.min <= x <= limits.max for x in values) else i64
+    compares = mode.kind == "comparison"
+    values, common = _comparable(*values) if compares else (values, _common_type(values))
     if mode.kind in ("float", "f32") and not common.is_float and (mode.whole is None or settings):
-        common = f32
+        needs_every_bit = dtype is not None and (dtype.is_integer or dtype is f64)
+        common = f64 if mode.kind == "float" and needs_every_bit else f32
     if mode.kind == "f32" and common is f64:
         raise InputError(f"{name} is computed in float32 and has no float64 form; convert its input")
     if common is boolean and not mode.takes_booleans:
         raise InputError(f"{name} does not apply to booleans; use logical_not or cmp_neq")
     function = mode.function if common.is_float else mode.whole or mode.function
     # A number is compared as the array's own type would hold it, but takes part in arithmetic as an f32.
-    compares = mode.kind == "comparison"
     tensors = [computed_as(value, common if compares else working_type(common)) for value in values]
     if common is boolean:
         return elementwise(function, *tensors, *masks, result_type=boolean).astype(dtype or boolean)

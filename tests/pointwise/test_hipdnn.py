@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from treadle import InputError, hipdnn
+from treadle import InputError, TreadleError, hipdnn
 
 
 def node(name, operation, inputs, output, **parameters):
@@ -81,6 +81,32 @@ def test_flat_memory_has_the_graphs_strides_and_a_number_may_come_at_run_time():
         assert_same(plan.execute({1: np.arange(5, dtype="f2"), 2: factor}), {3: np.float16([[0, 3], [1, 4]]) * factor})
 
 
+def test_a_number_may_be_an_array_with_no_axes():
+    plan = hipdnn.plan(graph([ADD], PAIR | {2: {"dims": [1, 1], "is_runtime_pass_by_value": True}}))
+    assert_same(plan.execute({1: X, 2: np.array(3, "f2")}), {3: X * 4})
+
+
+def test_a_dense_output_stays_dense_beside_a_transposed_input():
+    plan = hipdnn.plan(graph([ADD], PAIR | {3: {"dims": [2, 3], "strides": [3, 1]}}))
+    got = plan.execute({1: np.asfortranarray(X), 2: np.float16([0, 1, 2])})[3]
+    assert got.strides == (6, 2) and got.tolist() == [[1, 2, 3]] * 2
+
+
+def test_flat_memory_is_transposed_in_place():
+    tensors = {1: {"dims": [40, 40], "strides": [40, 1]}, 2: {"dims": [40, 40], "strides": [1, 40]}}
+    memory = np.arange(1600, dtype="f2")
+    hipdnn.plan(graph([node("flip", "neg", [1], 2)], tensors)).execute({1: memory, 2: memory})
+    assert (memory.reshape(40, 40).T.ravel() == -np.arange(1600)).all()
+
+
+def test_an_integer_graph_divides_and_clips_exactly(kind_of_device):
+    nodes = [node("share", "div", [1, 2], 3), node("clip", "relu_fwd", [1], 4, relu_lower_clip=-2)]
+    whole = graph(nodes, {1: {"dims": [3]}, 2: {"dims": [3]}, 3: {}, 4: {}})
+    plan = hipdnn.plan(whole | {"compute_data_type": "int32", "io_data_type": "int32"}, kind_of_device)
+    got = plan.execute({1: np.int32([2**24 + 1, 2**31 - 1, -7]), 2: np.int32([1, 2, 2])})
+    assert_same(got, {3: np.int32([2**24 + 1, 2**30 - 1, -3]), 4: np.int32([2**24 + 1, 2**31 - 1, -2])})
+
+
 def test_a_virtual_tensor_is_rounded_to_its_type():
     nodes, ones = [node("up", "add", [1, 2], 3), node("down", "sub", [3, 2], 4)], np.float16([1])
     for data_type, expected in (("half", 0), ("float", 1)):
@@ -110,6 +136,15 @@ def test_every_field_survives_writing_and_reading(tmp_path):
     written = hipdnn.write(original, tmp_path / "graph.json")
     assert hipdnn.read(tmp_path / "graph.json") == hipdnn.read(written) == original
     assert written["nodes"][0]["inputs"]["swish_beta"] == 1.702 and written["nodes"][0]["type"] == "PointwiseAttributes"
+
+
+def test_infinities_survive_writing_and_reading(tmp_path):
+    nodes = [node("cap", "relu_fwd", [1], 2, relu_lower_clip=-np.inf)]
+    original = hipdnn.read(graph(nodes, {1: {"dims": [1], "value": -np.inf}, 2: {}}))
+    hipdnn.write(original, tmp_path / "graph.json")
+    assert hipdnn.read(tmp_path / "graph.json") == original
+    with pytest.raises(InputError, match=r"cannot write .* No such file"):
+        hipdnn.write(original, tmp_path / "absent" / "graph.json")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -150,6 +185,14 @@ ADD = node("culprit", "add", [1, 2], 3)
         ([ADD], {3: {"dims": [2, 3], "strides": [2, 1]}}, "overlaps itself"),
         ([ADD], {3: {"dims": [2, 3], "strides": [1]}}, "2 dims but 1 strides"),
         ([ADD], {3: {"dims": [2, 3], "strides": [2**62, 1]}}, "negative or overflow"),
+        ([ADD], {3: {"dims": [2, 3], "strides": [-3, 1]}}, "negative or overflow"),
+        ([ADD], {3: {"dims": [1, 2, 3], "strides": [2**62, 3, 1]}}, "negative or overflow"),
+        ([ADD], {3: {"dims": [9, 2, 3], "strides": [2**59, 3, 1]}}, "negative or overflow"),
+        ([ADD], {3: {"dims": [0, 2**70, 2, 3]}}, "element count overflows"),
+        ([ADD], {3: {"dims": [1] * 63 + [2, 3]}}, "at most 64"),
+        ([ADD], {2: {"dims": [1], "value_type": "Float32Value"}}, "a value_type but no value"),
+        ([ADD], {2: {"dims": [1], "data_type": "int32", "value": 2.5}}, "2.5 is not a whole number"),
+        ([ADD], {3: {"is_runtime_pass_by_value": True}}, "cannot be written"),
         ([ADD], {3: {"value": 1}}, "cannot be written"),
         ([ADD], {3: {"dims": [2**32, 2**32, 2, 3]}}, "element count overflows"),
         ([ADD], {1: {"dims": [2**32, 1]}, 2: {"dims": [2**32]}}, "element count overflows"),
@@ -169,6 +212,11 @@ def test_bad_graphs():
     assert "two tensors have uid 1" in hipdnn.support(twice).reason
     assert "no output" in hipdnn.support(graph([ADD], PAIR | {3: {"virtual": True}})).reason
     assert "no data_type" in hipdnn.support(graph([ADD], PAIR) | {"io_data_type": "unset"}).reason
+    record = hipdnn.read(graph([ADD], PAIR))
+    product = msgspec.structs.replace(record.nodes[0], type="MatmulAttributes")
+    assert "node 'culprit' has type" in hipdnn.support(hipdnn.Graph((product,), record.tensors)).reason
+    with pytest.raises(TreadleError, match="abacus"):
+        hipdnn.plan(record, "abacus")
 
 
 X = np.ones((2, 3), "f2")
@@ -182,6 +230,9 @@ X = np.ones((2, 3), "f2")
         ({1: X[:1], 2: X[0]}, r"node 'culprit': tensor 1 is f16\[2, 3\], but its array is f16\[1, 3\]"),
         ({1: X[0], 2: X[0]}, "node 'culprit': tensor 1 is"),
         ({1: X.astype("f4"), 2: X[0]}, "node 'culprit': tensor 1 is"),
+        ({1: X, 2: np.ones(4, "f2")}, "node 'culprit': tensor 2 is"),
+        ([X, X[0]], "a dict of arrays by uid"),
+        ({1: X, 2: X[0], 3: np.broadcast_to(X, X.shape)}, "node 'culprit': .* read-only"),
         ({1: X, 2: 1.0}, "node 'culprit': tensor 2 needs an array"),
         ({1: X, 2: X[0], 3: 1.0}, "node 'culprit': tensor 3 is an output"),
         ({1: X, 2: X[0], 3: np.lib.stride_tricks.as_strided(X, strides=(0, 2))}, "node 'culprit': .* overlaps itself"),
@@ -191,3 +242,17 @@ def test_bad_arrays_are_refused(arrays, message, loaded):
     with pytest.raises(InputError, match=message):
         hipdnn.plan(graph([ADD], PAIR)).execute(arrays)
     assert not loaded
+
+
+@pytest.mark.parametrize(
+    ("changes", "x", "message"),
+    [
+        ({1: {"dims": [2, 3], "strides": [4, 1]}}, np.ones(6, "f2"), r"its array is f16\[6\]"),
+        ({1: {"dims": [2, 3], "strides": [3, 1]}}, np.ones((6, 2), "f2"), r"its array is f16\[6, 2\]"),
+        ({1: {}}, X[0], r"tensor 1 is f16\[\]"),
+        ({3: {"dims": [2, 3], "strides": [2**58, 1]}}, X, "too large for cpu"),
+    ],
+)
+def test_memory_that_does_not_match_the_strides_is_refused(changes, x, message):
+    with pytest.raises(InputError, match=f"node 'culprit': .*{message}"):
+        hipdnn.plan(graph([ADD], PAIR | changes)).execute({1: x, 2: X[0]})

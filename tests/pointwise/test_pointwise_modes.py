@@ -1,5 +1,7 @@
 """Every mode's values and types."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -55,6 +57,12 @@ def test_each_mode_is_within_its_ulps(kind_of_device, dtype):
             assert (np.signbit(got.astype(float)) == np.signbit(exact))[exact == 0].all(), mode
 
 
+def test_every_run_gives_the_same_bits(kind_of_device):
+    arrays = whole_range(np.float32)
+    first, second = ([got.tobytes() for got in every_mode(*arrays, device=kind_of_device)] for _ in range(2))
+    assert first == second
+
+
 def test_the_table_is_hipdnns_and_shares_the_epilogues_motifs():
     assert len(MODES) == 47 and set(MODES) == {*EVERY, "binary_select", "gen_index"}
     pairs = {"relu": "relu", "silu": "swish", "gelu": "gelu_approx_tanh", "gelu_erf": "gelu", "softplus": "softplus"}
@@ -64,6 +72,7 @@ def test_the_table_is_hipdnns_and_shares_the_epilogues_motifs():
 def test_parameters(kind_of_device):
     clips = {"relu_lower_clip": -1.0, "relu_upper_clip": 2.0, "relu_lower_clip_slope": 0.25}
     settings = [("relu", clips), ("relu", {"relu_upper_clip": 6}), ("relu", {"relu_lower_clip_slope": 0.5})]
+    settings += [("relu", {"relu_lower_clip": -np.inf, "relu_upper_clip": 1}), ("relu", {"relu_upper_clip": np.inf})]
     settings += [("elu", {"elu_alpha": 0.5}), ("swish", {"swish_beta": -2.0}), ("softplus", {"softplus_beta": 4.0})]
     calls = [(f"{name}_{way}", given) for name, given in settings for way in ("fwd", "bwd")]
     x, dy = np.arange(-8, 8, 0.125, "f4"), np.full(128, 3, "f4")
@@ -86,6 +95,18 @@ def test_integers_and_booleans_match_numpy(kind_of_device, dtype):
     run = treadle.op(lambda x, y: [ops.pointwise(mode, *operands(mode, x, y, x)) for mode in modes])
     for mode, got in zip(modes, run(x, y, device=kind_of_device), strict=True):
         np.testing.assert_array_equal(got, EVERY[mode][0](*operands(mode, x, y, x)), strict=True, err_msg=mode)
+
+
+def test_comparisons_across_types_match_numpy(kind_of_device):
+    large, signed = np.uint64([[0], [1], [2**63 - 1], [2**63], [2**64 - 1]]), np.int64([-1, 0, 1, 2**63 - 1])
+    odd, small = np.int32([2**24, 2**24 + 1]), np.int8([-128, 1, 127])
+    pairs = [(large, signed), (small, large), (large, -1), (2**63, signed), (small, -(2**70))]
+    pairs += [(odd, np.float32([2**24])), (odd, 2**24 + 0.5), (small, 1 + 1e-9)]
+    calls = list(itertools.product(["cmp_eq", "cmp_lt"], range(0, 2 * len(pairs), 2)))
+    flat = [operand for pair in pairs for operand in pair]
+    run = treadle.op(lambda *flat: [ops.pointwise(mode, *flat[place : place + 2]) for mode, place in calls])
+    for (mode, place), got in zip(calls, run(*flat, device=kind_of_device), strict=True):
+        np.testing.assert_array_equal(got, BINARY[mode][0](*flat[place : place + 2]), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -126,10 +147,13 @@ X = np.ones((2, 3), "f4")
         ("add", (X, X), {"elu_alpha": 2.0}, "add has no parameter elu_alpha"),
         ("elu_fwd", (X,), {"elu_alpha": "2"}, "elu_alpha must be a finite number"),
         ("elu_fwd", (X,), {"elu_alpha": 1e39}, "elu_alpha, as a float32, must be"),
+        ("relu_fwd", (X,), {"relu_upper_clip": X}, "relu_upper_clip must be a finite number"),
+        ("relu_fwd", (X,), {"relu_lower_clip": np.inf}, "relu_lower_clip must be a finite number"),
         ("softplus_fwd", (X,), {"softplus_beta": 0}, "above 0"),
         ("relu_fwd", (X,), {"relu_upper_clip": -1}, "is above relu_upper_clip"),
         ("gen_index", (X,), {}, "needs one axis"),
         ("gen_index", (X,), {"axis": 2}, "has 2 axes"),
+        ("gen_index", (X,), {"axis": -3}, "at least -2"),
         ("exp", (X.astype(float),), {}, "no float64 form"),
         ("neg", (X > 0,), {}, "booleans"),
         ("add", (X.astype("i1"), 300), {}, "300 does not fit int8"),

@@ -13,6 +13,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.graph import Plan as Launches
 from treadle.graph import Spec, Store, Tensor, apply, constant, example
+from treadle.graph.signature import Layout
 from treadle.graph.views import broadcast_shape, overlaps_itself
 from treadle.hipdnn.schema import Description, Graph, Node, read
 from treadle.hipdnn.wiring import Wiring, data_type, span
@@ -38,7 +39,8 @@ class Plan:
     """A checked graph. Its kernel is compiled by the first `execute`."""
 
     def __init__(self, graph: Graph, device: str | Device | None = None) -> None:
-        self.graph, self.device, self._wiring = graph, device, Wiring(graph)
+        self.graph, self._wiring = graph, Wiring(graph)
+        self.device = None if device is None else open_device(device)
         tensors = self._wiring.tensors
         self._values = {
             uid: tensors[uid].value for uid in self._wiring.reader if tensors[uid].value is not msgspec.UNSET
@@ -70,6 +72,8 @@ class Plan:
     def execute(self, arrays: Mapping[int, Any]) -> dict[int, Any]:
         """The outputs, by uid. One that is among the arrays is written there."""
         wiring = self._wiring
+        if not isinstance(arrays, Mapping):
+            raise InputError(f"execute takes a dict of arrays by uid, not a {type(arrays).__name__}")
         given = {uid: self._values[uid] for uid in self.inputs if uid in self._values} | dict(arrays)
         for uid in self.inputs:
             if uid not in given:
@@ -86,7 +90,8 @@ class Plan:
                     _check_writable(array, str(wiring.tensors[uid]))
         given |= self._strided_outputs(given)
         # The uids go as text, since an op takes an int for a size.
-        return dict(zip(self.outputs, self._op(tuple(map(str, given)), *given.values(), device=self.device)))
+        uids = tuple(str(int(uid)) for uid in given)
+        return dict(zip(self.outputs, self._op(uids, *given.values(), device=self.device)))
 
     def _strided_outputs(self, given: Mapping[int, Any]) -> dict[int, Any]:
         """New arrays with the graph's strides, if the inputs' library has such arrays."""
@@ -94,9 +99,12 @@ class Plan:
         library, made = library_of(type(like)), {}
         for uid in (uid for uid in self.outputs if uid not in given):
             tensor, spec = self._wiring.tensors[uid], self.specs[uid]
-            if library is not None and library.makes_views and tensor.strides not in ((), dense_strides(tensor.dims)):
+            if library is None or not library.makes_views or not tensor.strides:
+                continue
+            # An op's own results are dense, unless they can follow a transposed argument.
+            if tensor.strides != dense_strides(tensor.dims) or any(map(_is_transposed, given.values())):
                 with self._wiring.naming(self._wiring.writer[uid]):
-                    home = open_device(library.explain(library.look(like, [])[1])[0])
+                    home = open_device(_layout(like).home)
                     if span(tensor) * spec.dtype.size > home.memory_bytes:
                         raise InputError(f"{tensor} spans {span(tensor):,} elements, which is too large for {home}")
                 memory, _ = library.empty(like, (span(tensor),), spec.dtype, home)
@@ -129,11 +137,13 @@ class Plan:
             return constant(rounded(as_operand(given, str(tensor)), spec.dtype).reshape(spec.shape))
         if given.dtype is spec.dtype and _has_shape(given, spec.shape):
             return given
-        needed = span(tensor) if tensor.strides else math.prod(spec.shape)
-        if given.dtype is not spec.dtype or given.ndim != 1 or given.shape[0] < needed:
+        memory = given.reshape(1) if given.ndim == 0 else given
+        # Without strides there is no padding, so more elements than the tensor has are a mistake.
+        fits = memory.shape[0] >= span(tensor) if tensor.strides else _has_shape(memory, (math.prod(spec.shape),))
+        if memory.dtype is not spec.dtype or memory.ndim != 1 or not fits:
             raise InputError(f"{tensor} is {spec.dtype}{list(spec.shape)}, but its array is {given}")
-        strides = tuple(stride * given.strides[0] for stride in tensor.strides or dense_strides(spec.shape))
-        return replace(given, shape=spec.shape, strides=strides)
+        strides = tuple(stride * memory.strides[0] for stride in tensor.strides or dense_strides(spec.shape))
+        return replace(memory, shape=spec.shape, strides=strides)
 
     def _node(self, node: Node, values: Mapping[int, Tensor]) -> Tensor:
         name, uid = node.inputs.operation, node.outputs.out_0_tensor_uid
@@ -158,12 +168,23 @@ def _has_shape(x: Tensor, shape: tuple[int, ...]) -> bool:
     return x.ndim == len(shape) and all(a == 1 if b == 1 else b <= a <= b for a, b in zip(x.shape, shape))
 
 
+def _layout(array: Any) -> Layout:
+    library = library_of(type(array))
+    assert library is not None
+    return Layout(*library.explain(library.look(array, [])[1]), aligned=False)
+
+
+def _is_transposed(value: Any) -> bool:
+    return library_of(type(value)) is not None and _layout(value).is_transposed
+
+
 def _check_writable(array: Any, title: str) -> None:
     if (library := library_of(type(array))) is None:
         raise InputError(f"{title} is an output, so it needs an array, not {type(array).__name__}")
-    _, _, shape, strides = library.explain(library.look(array, [])[1])
-    if overlaps_itself(shape, strides):
-        raise InputError(f"the array for {title} overlaps itself: its strides are {list(strides)}")
+    if overlaps_itself((layout := _layout(array)).shape, layout.strides):
+        raise InputError(f"the array for {title} overlaps itself: its strides are {list(layout.strides)}")
+    if not library.is_writable(array):
+        raise InputError(f"{title} is an output, but its array is read-only")
 
 
 def plan(graph: Description, device: str | Device | None = None) -> Plan:

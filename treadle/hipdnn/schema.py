@@ -93,6 +93,8 @@ def node_title(name: Any, place: int) -> str:
 def read(source: Description) -> Graph:
     """A graph from a JSON file, or from the dict that one holds."""
     if isinstance(source, Graph):
+        for place, node in enumerate(source.nodes):
+            _check_type(node.type, node_title(node.name, place))
         return source
     if not isinstance(source, str | os.PathLike):
         return _convert_graph(source)
@@ -107,9 +109,13 @@ def read(source: Description) -> Graph:
 
 def write(graph: Description, path: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """The graph as hipDNN's JSON, which is also saved if there is a path."""
-    text = msgspec.json.format(msgspec.json.encode(read(graph)))
+    # msgspec's own encoder writes an infinity as null, which means that the field is not set.
+    text = json.dumps(msgspec.to_builtins(read(graph)), indent=2)
     if path is not None:
-        Path(path).write_bytes(text + b"\n")
+        try:
+            Path(path).write_text(text + "\n", "ascii")
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
     written: dict[str, Any] = json.loads(text)
     return written
 
@@ -119,11 +125,15 @@ def _convert_graph(data: Any) -> Graph:
     for place, node in enumerate(nodes if isinstance(nodes, list | tuple) else ()):
         if isinstance(node, Mapping):  # One at a time, so that an error has the node's name.
             title = node_title(node.get("name"), place)
-            if node.get("type", POINTWISE) != POINTWISE:
-                raise InputError(f"{title} has type {node['type']!r}; only {POINTWISE} is supported")
+            _check_type(node.get("type", POINTWISE), title)
             _convert(node, Node, title)
     graph: Graph = _convert(data, Graph, "the graph")
     return graph
+
+
+def _check_type(kind: Any, title: str) -> None:
+    if kind != POINTWISE:
+        raise InputError(f"{title} has type {kind!r}; only {POINTWISE} is supported")
 
 
 def _convert(data: Any, kind: type, title: str) -> Any:

@@ -17,6 +17,9 @@ from treadle.motifs.pointwise.applying import check_count
 DATA_TYPES = {"float": f32, "half": f16, "bfloat16": bf16, "double": f64, "boolean": boolean}
 DATA_TYPES |= {"int8": i8, "uint8": u8, "int32": i32, "int64": i64}
 
+#: NumPy's limit.
+_MOST_AXES = 64
+
 
 def data_type(*names: str) -> DType | None:
     """The first that is set."""
@@ -72,11 +75,13 @@ class Wiring:
         if uid not in self.tensors:
             raise InputError(f"tensor {uid} is missing from the graph's tensors")
         tensor = self.tensors[uid]
+        if len(tensor.dims) > _MOST_AXES:
+            raise InputError(f"{tensor} has {len(tensor.dims)} dims, and an array has at most {_MOST_AXES}")
         if min(tensor.dims, default=0) < 0:
             raise InputError(f"{tensor} has a negative extent in {list(tensor.dims)}")
         if tensor.strides and len(tensor.strides) != len(tensor.dims):
             raise InputError(f"{tensor} has {len(tensor.dims)} dims but {len(tensor.strides)} strides")
-        if min(tensor.strides, default=0) < 0 or span(tensor) >= 2**60:
+        if not all(0 <= stride < 2**60 for stride in tensor.strides) or span(tensor) >= 2**60:
             raise InputError(f"{tensor} has strides {list(tensor.strides)}, which are negative or overflow")
         if tensor.ragged_offset_tensor_uid is not msgspec.UNSET:
             raise InputError(f"{tensor} is ragged, which is not supported")
@@ -86,6 +91,9 @@ class Wiring:
     def _check_input(self, tensor: TensorAttributes) -> None:
         if tensor.virtual and tensor.value is msgspec.UNSET:
             raise InputError(f"{tensor} is virtual, and no node writes it")
+        is_constant = tensor.value_type not in (msgspec.UNSET, "NONE") and not tensor.is_runtime_pass_by_value
+        if is_constant and tensor.value is msgspec.UNSET:
+            raise InputError(f"{tensor} has a value_type but no value")
         if self.dtype(tensor.uid) is None:
             raise InputError(f"{tensor} has no data_type, and the graph has no io_data_type")
 
