@@ -10,7 +10,7 @@ import treadle
 from treadle import TraceError, lang
 from treadle.lang import f32, i32
 from treadle.runtime import open_device
-from treadle.suite.record_cases import launch
+from treadle.suite.records.launching import launch
 from treadle.targets import find_target
 
 

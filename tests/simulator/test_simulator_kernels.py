@@ -14,7 +14,8 @@ from treadle.lang import f16, f32, i32, u64
 from treadle.lang.chip import fragment_places
 from treadle.runtime import Step, open_device
 from treadle.runtime.simulator import Simulator
-from treadle.suite.record_cases import check_record, launch, record_words
+from treadle.suite.record_cases import check_record, record_words
+from treadle.suite.records.launching import launch
 from treadle.targets import Module, find_target, target_names
 
 GPUS = [name for name in target_names() if find_target(name).is_gpu]

@@ -7,7 +7,7 @@ from treadle import lang
 from treadle.lang import bf16, boolean, f16, f32, f64, i8, i16, i32, i64, u8, u16, u32, u64
 from treadle.lang.value import binary, unary
 from treadle.runtime import open_device
-from treadle.suite.record_cases import launch
+from treadle.suite.records.launching import launch
 
 INTEGERS, FLOATS = (i8, i16, i32, i64, u8, u16, u32, u64), (f16, bf16, f32, f64)
 COMMON = ["add", "sub", "mul", "min", "max", "lt", "le", "gt", "ge", "eq", "ne"]

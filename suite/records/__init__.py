@@ -1,0 +1,1 @@
+"""What the cases in record_cases.py are made of."""
