@@ -13,11 +13,13 @@ from treadle.motifs.formats.arrangement import InOrder
 from treadle.motifs.matmul.core import Matmul, check_size, route_for
 from treadle.motifs.matmul.gpu_dense import DenseTiling
 from treadle.motifs.matmul.launches import Launches
+from treadle.motifs.matmul.operand_routes import COMBINE, moved
 from treadle.motifs.matmul.origins import Origin, is_elementwise
 from treadle.motifs.matmul.prepare import Prepare
 from treadle.motifs.matmul.problem import MOST_TOKENS, MatmulProblem
 from treadle.motifs.matmul.together import launch_together
 from treadle.motifs.rows.schedules import RowKernel
+from treadle.routing import Route
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,21 @@ class Grouped(Matmul):
         problems = [c.operation.problem(m, plan) for c, m in zip(cores, members) if isinstance(c.operation, Grouped)]
         route = route_for(_covering(problems, _largest([core.inputs[0].shape[0] for core in cores])), group)
         plan.routes.append(route)
-        if isinstance(tiling := route.settings[-1], DenseTiling) and len(set(problems)) > 1:
+        if route.kernels[0] == COMBINE and moved(route.problem)[0]:
+            # The tiling was chosen for rows, so the pass must turn even those columns that could be copied.
+            problems = [replace(p, input_copies=False) if p.origins[0].turned else p for p in problems]
+
+        def launches(route: Route) -> list[Launch]:
+            before = len(plan.launches)
+            for member, problem in zip(members, problems):
+                Launches(member, plan, problem, route).add()
+            own, plan.launches[before:] = plan.launches[before:], []
+            return own
+
+        apart, tiling = launches(route), route.settings[-1]
+        if isinstance(tiling, DenseTiling) and len({launch.schedule for launch in apart if _phase(launch) == 2}) > 1:
             # Each kernel of the launch has signals of its own, and a slot less makes room for them.
-            route = replace(route, settings=(*route.settings[:-1], replace(tiling, slots=tiling.slots - 1)))
-        before = len(plan.launches)
-        for member, problem in zip(members, problems):
-            Launches(member, plan, problem, route).add()
-        apart, plan.launches[before:] = plan.launches[before:], []
+            apart = launches(replace(route, settings=(*route.settings[:-1], replace(tiling, slots=tiling.slots - 1))))
         for phase in sorted(set(map(_phase, apart))):
             launch_together(group, plan, [launch for launch in apart if _phase(launch) == phase])
 
@@ -62,7 +72,8 @@ def _largest(sizes: Sequence[Extent]) -> Extent:
 def _covering(problems: Sequence[MatmulProblem], rows: Extent) -> MatmulProblem:
     """A batch that is as large and as awkward as any of the problems, so that its route serves them all."""
     columns = max(problem.columns for problem in problems) | any(problem.columns % 8 for problem in problems)
-    order = InOrder(max(problem.shapes[0].arrangement.rows for problem in problems))
+    # With such a count, column-major weights stay so after a pass, as those of any one problem may.
+    order = InOrder(-(-max(problem.shapes[0].arrangement.rows for problem in problems) // 8) * 8)
     x, w = (
         Origin(
             max(o.reads for o in own),
