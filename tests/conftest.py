@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from treadle.runtime import device as runtime
+from treadle.runtime import open_device
 
 # Asking a driver would start it, and it would then be useless in the processes that other tests fork.
 _PRESENT = [kind for kind, node in (("cuda", "/dev/nvidiactl"), ("hip", "/dev/kfd")) if Path(node).exists()]
@@ -43,3 +44,11 @@ def loaded(monkeypatch):
 
     monkeypatch.setattr(runtime, "trace_schedule", recording)
     return names
+
+
+@pytest.fixture(params=_ASKED or ["sim:sm_90", *_PRESENT])
+def sm_90(request):
+    """Each device that has Hopper's boxes and clusters."""
+    if not open_device(request.param).target.has("copy_box"):
+        pytest.skip("needs Hopper")
+    return request.param

@@ -13,6 +13,7 @@ from treadle.cli import main
 from treadle.manifest import Call, read_manifest
 from treadle.manifest.building import plan_all
 from treadle.manifest.index import read_index
+from treadle.manifest.stored_plans import restore_plan
 from treadle.targets import find_target
 
 USE_WITHOUT_COMPILER = """
@@ -96,6 +97,20 @@ def test_another_chips_bundle_builds_here_and_is_refused(manifest, tmp_path, tar
     assert any(instruction in path.read_text() for path in (tmp_path / "out").glob("*.s"))
     with pytest.raises(InputError, match=f"built for {target}, which this machine cannot run"):
         treadle.load_library(tmp_path / "out")
+
+
+def test_a_bundle_holds_maps(sm_90, tmp_path):
+    """The simulator cannot load compiled code, so only a real GPU runs it."""
+    assert build("--filter", "^gemm_batched$", "--target", "sm_90", "--out", tmp_path) == 0
+    (stored,) = read_index(tmp_path).targets.values()
+    launches = [launch for plan in stored.plans for launch in restore_plan(plan)[0].launches]
+    words = [(name, launch) for launch in launches for name in stored.kernels[launch.schedule.key].parameters]
+    assert any(name.endswith(".row_stride") for name, _ in words)
+    assert all(name in launch.arguments for name, launch in words)
+    if not sm_90.startswith("sim"):
+        a, b = np.random.default_rng(0).integers(-2, 3, (2, 8, 128, 128)).astype("e")
+        found = treadle.load_library(tmp_path).gemm_batched(a, b, transpose_b=True, device=sm_90)
+        assert np.array_equal(found, a @ b.swapaxes(1, 2))
 
 
 def test_another_version_and_damaged_code_are_refused(bundle):
