@@ -123,3 +123,13 @@ def test_the_output_may_not_be_an_input_or_another_kind_of_file(command, no_comp
         status, printed = command(f"tune matmul --sweep sweep.toml --target host --out {out}")
         assert status == 2 and message in printed
     assert (Path("sweep.toml").read_text(), Path("other.toml").read_text()) == ("version = 1", "name = 'mine'")
+
+
+def test_a_sweep_may_ask_for_stream_k(command, no_compiling):
+    Path("sweep.toml").write_text("version = 1\n[settings]\nstream_k = true")
+    for sweep in "sweep.toml", "ck.json --set stream_k=true":
+        line = f"tune gemm_multi_abd --sweep {sweep} --m 512 --n 512 --k 4096 --dry-run --target"
+        status, printed = command(f"{line} sm_90")
+        assert status == 0 and 0 < len(names(printed)) == printed.count(" stream-K, ")
+        status, printed = command(f"{line} gfx942")
+        assert status == 2 and "no schedule offers stream_k = true" in printed

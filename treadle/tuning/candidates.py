@@ -44,7 +44,8 @@ class Expansion:
 
 def traits_of(choice: Choice) -> dict[str, Word]:
     """What a sweep can ask for."""
-    traits: dict[str, Word] = {"family": choice.family, "kernel": choice.edge, **words_of(choice.setting)}
+    traits: dict[str, Word] = {"family": choice.family, "kernel": choice.edge, "stream_k": False}
+    traits |= words_of(choice.setting)
     if isinstance(tiling := choice.setting, MatrixTiling | DenseTiling):
         traits |= {"tile_m": tiling.tokens, "tile_n": tiling.rows, "persistent": isinstance(tiling, DenseTiling)}
     return traits

@@ -28,7 +28,9 @@ _INSTEAD = {
     "epilogue": "sums always pass through shared memory",
     **dict.fromkeys(("pad_m", "pad_n", "pad_k"), "every kernel takes any size"),
 }
-_KNOWN = [*_SECTIONS, *_GEOMETRY, *_PROBLEM, *_INSTEAD, "persistent"]
+#: The second is our own key.
+_FLAGS = ("persistent", "stream_k")
+_KNOWN = [*_SECTIONS, *_GEOMETRY, *_PROBLEM, *_INSTEAD, *_FLAGS]
 _CDNA_WAVES = ((1, 4, 1), (2, 2, 1), (4, 1, 1))
 _CDNA_WAVE_TILES = ((32, 32, 8), (16, 16, 16), (32, 32, 16), (16, 16, 32), (4, 64, 16), (64, 4, 16))
 
@@ -53,7 +55,7 @@ class CkSweep(Sweep):
     keeps_all = False
 
     def override(self, name: str, values: list[Word]) -> None:
-        if name not in (known := dict.fromkeys([*self.settings, *_PROBLEM, *_INSTEAD, "persistent"])):
+        if name not in (known := dict.fromkeys([*self.settings, *_PROBLEM, *_INSTEAD, *_FLAGS])):
             raise unknown("CK setting", name, known)
         (self.problems if name in _PROBLEM else self.settings)[_PROBLEM.get(name, name)] = values
         self.report(name)
@@ -62,7 +64,7 @@ class CkSweep(Sweep):
         note = f"{name} has no counterpart here: {_INSTEAD.get(name, 'it is not used')}"
         if name not in _INSTEAD and (nearest := get_close_matches(name, _KNOWN, n=1, cutoff=0.8)):
             note += f". Did you mean {nearest[0]!r}?"
-        if name not in (*_PROBLEM, "tile_m", "tile_n", "warp_n", "warp_k", "persistent") and note not in self.notes:
+        if name not in (*_PROBLEM, "tile_m", "tile_n", "warp_n", "warp_k", *_FLAGS) and note not in self.notes:
             self.notes.append(note)
 
     def combinations(self, target: Target, dtype: str) -> Iterator[tuple[Mapping[str, Word] | str, int]]:
@@ -70,17 +72,16 @@ class CkSweep(Sweep):
             if not all(type(size) is int and size > 0 for size in self.settings.get(name, [0])):
                 hints = [f"\n{note}" for note in self.notes if note.endswith((f"{name!r}?", "'tile_config'?"))]
                 raise InputError(f"tile_config needs {name}, as whole numbers above 0{''.join(hints[:1])}")
-        if not all(type(flag) is bool for flag in self.settings.get("persistent", [])):
-            raise InputError("persistent takes true and false")
-        used = {
-            name: values for name, values in self.settings.items() if name in (*_GEOMETRY, "persistent") or not values
-        }
+        for name in _FLAGS:
+            if not all(type(flag) is bool for flag in self.settings.get(name, [])):
+                raise InputError(f"{name} takes true and false")
+        used = {name: values for name, values in self.settings.items() if name in (*_GEOMETRY, *_FLAGS) or not values}
         count = math.prod(len(values) for name, values in self.settings.items() if name not in used)
         for sizes in crossed(used):
-            wanted: dict[str, Word] = {
-                name: sizes[name] for name in ("persistent", "tile_m", "tile_n") if name in sizes
-            }
-            if not sizes.get("persistent"):  # The persistent schedule's waves follow from its tile.
+            wanted: dict[str, Word] = {name: sizes[name] for name in (*_FLAGS, "tile_m", "tile_n") if name in sizes}
+            if sizes.get("stream_k"):  # It is persistent, whatever the file says.
+                wanted.pop("persistent", None)
+            elif not sizes.get("persistent"):  # The persistent schedule's waves follow from its tile.
                 wanted |= {"waves_n": sizes["warp_m"] * sizes["warp_n"], "waves_k": sizes["warp_k"]}
             yield _objection(sizes, target, dtype) or {"family": "tiled", **wanted}, count
 
