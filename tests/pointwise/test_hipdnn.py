@@ -156,7 +156,8 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
 def test_files_that_are_not_graphs(tmp_path):
     for text, message in (("{", "is not JSON"), ("[]", "Expected `object`"), ("{}", "missing required field `nodes`")):
         (tmp_path / "graph.json").write_text(text)
-        assert message in hipdnn.support(tmp_path / "graph.json").reason
+        reason = hipdnn.support(tmp_path / "graph.json").reason
+        assert message in reason and "graph.json" in reason
     assert "No such file" in hipdnn.support(tmp_path / "absent.json").reason
 
 

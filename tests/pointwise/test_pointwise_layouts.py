@@ -8,7 +8,7 @@ import pytest
 
 import treadle
 from treadle import Spec, ops
-from treadle.lang import i64
+from treadle.lang import i32, i64
 from treadle.runtime import open_device, trace_schedule
 from treadle.suite.guarded import LAYOUTS, Guarded
 from treadle.targets import Module, find_target
@@ -78,6 +78,12 @@ def test_gen_index_knows_its_place(kind_of_device, axis):
         ops.pointwise("gen_index", x, axis=axis, device=kind_of_device), np.indices(x.shape)[axis]
     )
     assert not ops.pointwise.plan("gen_index", x, axis=axis).constants
+
+
+def test_gen_index_widens_past_2_to_the_31():
+    for extent, dtype in ((2**31, i32), (2**31 + 1, i64)):
+        _, result = ops.pointwise.graph("gen_index", Spec((extent,), "i8"), axis=0, target=find_target("sm_90"))
+        assert result.dtype is dtype
 
 
 def test_a_new_size_or_number_compiles_nothing(kind_of_device, loaded):

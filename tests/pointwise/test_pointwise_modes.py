@@ -51,8 +51,9 @@ def test_each_mode_is_within_its_ulps(kind_of_device, dtype):
         exact = reference(*operands(mode, *wide))
         assert got.dtype == (bool if exact.dtype == bool else dtype), mode
         least = abs(wide[2]) if mode in CROSSING else 2.0**-118 if bound >= 4 else 0
-        worst = ulps(got, exact, least).max()
-        assert worst <= (bound if dtype is np.float32 else 0.54 * bool(bound)), mode
+        errors = ulps(got, exact, least)
+        assert errors.max() <= (bound if dtype is np.float32 else 0.54 * bool(bound)), mode
+        assert errors[wide[0] > -3].max() <= 16, mode
         if mode not in ("max_op", "min_op", *CROSSING):  # NumPy's own choice between two zeros depends on the chip.
             assert (np.signbit(got.astype(float)) == np.signbit(exact))[exact == 0].all(), mode
 
