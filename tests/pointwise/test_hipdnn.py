@@ -92,6 +92,13 @@ def test_a_dense_output_stays_dense_beside_a_transposed_input():
     assert got.strides == (6, 2) and got.tolist() == [[1, 2, 3]] * 2
 
 
+def test_a_dense_output_stays_dense_beside_a_transposed_output():
+    outputs = {3: {"dims": [2, 3], "strides": [3, 1]}, 4: {"dims": [2, 3], "strides": [1, 2]}}
+    nodes = [node("flip", "neg", [1], 4), node("shift", "add", [4, 2], 3)]
+    got = hipdnn.plan(graph(nodes, PAIR | outputs)).execute({1: X, 2: X[0]})
+    assert (got[3].strides, got[4].strides) == ((6, 2), (2, 4))
+
+
 def test_flat_memory_is_transposed_in_place():
     tensors = {1: {"dims": [40, 40], "strides": [40, 1]}, 2: {"dims": [40, 40], "strides": [1, 40]}}
     memory = np.arange(1600, dtype="f2")

@@ -96,19 +96,21 @@ class Plan:
     def _strided_outputs(self, given: Mapping[int, Any]) -> dict[int, Any]:
         """New arrays with the graph's strides, if the inputs' library has such arrays."""
         like = next((array for array in given.values() if library_of(type(array))), np.empty(0))
-        library, made = library_of(type(like)), {}
-        for uid in (uid for uid in self.outputs if uid not in given):
-            tensor, spec = self._wiring.tensors[uid], self.specs[uid]
-            if library is None or not library.makes_views or not tensor.strides:
-                continue
-            # An op's own results are dense, unless they can follow a transposed argument.
-            if tensor.strides != dense_strides(tensor.dims) or any(map(_is_transposed, given.values())):
-                with self._wiring.naming(self._wiring.writer[uid]):
-                    home = open_device(_layout(like).home)
-                    if span(tensor) * spec.dtype.size > home.memory_bytes:
-                        raise InputError(f"{tensor} spans {span(tensor):,} elements, which is too large for {home}")
-                memory, _ = library.empty(like, (span(tensor),), spec.dtype, home)
-                made[uid] = library.with_strides(memory, tensor.dims, tensor.strides)
+        wiring, library, made = self._wiring, library_of(type(like)), {}
+        wanted = [wiring.tensors[uid] for uid in self.outputs if uid not in given and wiring.tensors[uid].strides]
+        if library is None or not library.makes_views or not wanted:
+            return {}
+        # An op's own results are dense, unless they can follow a transposed argument, which another output may be.
+        if all(t.strides == dense_strides(t.dims) for t in wanted) and not any(map(_is_transposed, given.values())):
+            return {}
+        for tensor in wanted:
+            dtype = self.specs[tensor.uid].dtype
+            with wiring.naming(wiring.writer[tensor.uid]):
+                home = open_device(_layout(like).home)
+                if span(tensor) * dtype.size > home.memory_bytes:
+                    raise InputError(f"{tensor} spans {span(tensor):,} elements, which is too large for {home}")
+            memory, _ = library.empty(like, (span(tensor),), dtype, home)
+            made[tensor.uid] = library.with_strides(memory, tensor.dims, tensor.strides)
         return made
 
     def _run(self, uids: tuple[str, ...], *arrays: Any) -> list[Tensor]:
