@@ -71,6 +71,7 @@ def _for_each_row(value: Any, name: str, logits: Tensor, dtype: DType, high: flo
 
 def draw(logits: Any, seed: Any, temperature: Any, top_k: Any, top_p: Any) -> Tensor:
     logits = float_tensor(logits, "logits")
+    is_greedy = isinstance(temperature, int | float | Symbolic) and temperature == 0
     columns, temperature = _columns(logits), _for_each_row(temperature, "temperature", logits, f32)
     seeds = _for_each_row(seed, "seed", logits, u64, 2**63 - 1)
     cutoffs = []
@@ -78,4 +79,6 @@ def draw(logits: Any, seed: Any, temperature: Any, top_k: Any, top_p: Any) -> Te
         k = _for_each_row(0 if top_k is None else top_k, "top_k", logits, i32, 2**31 - 1)
         p = _for_each_row(1.0 if top_p is None else top_p, "top_p", logits, f32, 1)
         cutoffs = [apply(Cutoff(), [logits, temperature, k, p], k.shape, f32)]
+    if is_greedy:
+        return best_index(logits)
     return best_index(elementwise(perturbed, logits, columns, seeds, temperature, *cutoffs, result_type=f32))

@@ -109,6 +109,10 @@ class Strip:
         quad = self.spaced_codes(index, 0x01010101)
         return look_up(table, quad) if table else quad
 
+    def shortfall(self, group: int) -> int:
+        """What the sum of its quads' products lacks."""
+        return 0
+
     def weight(self, column: int) -> Value:
         """One weight, exactly, as f32."""
         format = self.layout.format

@@ -5,17 +5,23 @@ Each lane of a vector owns one row of the weights, so no sum ever crosses lanes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from treadle.lang import (
     Index,
     Pointer,
     Value,
+    as_value,
     block_index,
     borrowed_shared,
     f32,
     first_on_this_worker,
+    fma,
+    fold,
+    in_order,
+    join,
     loop,
     select,
     shared,
@@ -27,11 +33,12 @@ from treadle.lang import (
     zeros,
 )
 from treadle.motifs.formats.layout import TILE_ROWS
+from treadle.motifs.formats.strips import Strip
 from treadle.motifs.matmul.cpu_stage import Stage
-from treadle.motifs.matmul.forms import FloatRows, Sums, Weights
+from treadle.motifs.matmul.forms import FloatRows, Sums
 from treadle.motifs.matmul.prepare import Input, PreparedRows
 from treadle.motifs.matmul.product import Epilogue, Product, Share
-from treadle.motifs.matmul.weights import PackedStrips
+from treadle.motifs.matmul.weights import PackedStrips, PlainStrips
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,8 @@ class CpuTiling:
     depth: int = 0
     #: How many bytes ahead each stream is prefetched.
     ahead: int = 2048
+    #: Smaller register tiles, for the last few tokens. Each adds code, so they are used only where tokens are few.
+    tails: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         staged = f", staged {self.depth} deep" * bool(self.depth)
@@ -73,7 +82,8 @@ class CpuMatmul:
         with when(used > 0):
             for share in product.each_format(block, each, matrix):
                 with borrowed_shared():
-                    (self.staged if tiling.depth else self.direct)(share, rows, used, sums)
+                    is_along = type(share.strips) is PlainStrips
+                    (self.staged if tiling.depth else self.along if is_along else self.direct)(share, rows, used, sums)
             for segment, index in product.each_segment(block, each):
                 length = -(-segment.bands // tiling.streams)
                 for stream in loop(tiling.streams):
@@ -109,9 +119,9 @@ class CpuMatmul:
             smaller(stream * length + first + step, share.bands - 1) for stream in range(tiling.streams)
         ]
 
-    def strips(self, share: Share, bands: Sequence[Value], step: Value) -> list[Weights]:
+    def strips(self, share: Share, bands: Sequence[Value], step: Value) -> list[Strip]:
         """Prefetches go out one by one among the loads. In a burst they would fill the queue, and stall the core."""
-        source, found = share.strips, list[Weights]()
+        source, found = share.strips, list[Strip]()
         for band in bands:
             own = [source.strip(band, step, row) for row in range(0, TILE_ROWS, target().lanes)]
             if isinstance(source, PackedStrips):
@@ -136,10 +146,10 @@ class CpuMatmul:
             for stream in range(tiling.streams)
             for row in range(0, TILE_ROWS, lanes)
         ]
-        for first in loop(0, used, tiling.tokens):
-            slots = [first + token for token in range(tiling.tokens)]
+        for first, tokens in self.register_tiles(used):
+            slots = [first + token for token in range(tokens)]
             cells = [
-                [sums + first * self.pitch + (token * self.pitch + place) for token in range(tiling.tokens)]
+                [sums + first * self.pitch + (token * self.pitch + place) for token in range(tokens)]
                 for place in places
             ]
             totals = [
@@ -159,6 +169,17 @@ class CpuMatmul:
                 for total, cell in zip(row, own):
                     cell.store(total)
 
+    def register_tiles(self, used: Value) -> Iterator[tuple[Value, int]]:
+        """The first token and the size of each. The last may reach past the tokens that are used."""
+        size, tails = self.tiling.tokens, self.tiling.tails
+        most = max(tails, default=0)
+        for first in loop(0, used - most, size):
+            yield first, size
+        left = used % size
+        for fewer, tail in pairwise([0, *tails]):
+            with when((left > fewer) & (left <= tail)):
+                yield used - left, tail
+
     def activations_at(self, rows: Pointer, slots: Sequence[Index], column: Index) -> list[Pointer]:
         first = rows + slots[0] * self.form.row_bytes + self.form.offset(column)
         return [first + token * self.form.row_bytes for token in range(len(slots))]
@@ -174,6 +195,33 @@ class CpuMatmul:
                 return self.form.multiply(totals, strips, self.activations_at(rows, slots, step * span), span)
 
             self.sweep_tokens(used, sums + index * TILE_ROWS, None, share.strips.steps, multiply)
+
+    def along(self, share: Share, rows: Pointer, used: Value, sums: Pointer) -> None:
+        """Few tokens, and weights that lie row by row: turning them would cost more than summing across the lanes."""
+        source, lanes, (count, bands_at) = share.strips, target().lanes, self.bands_of(share)
+        assert isinstance(source, PlainStrips)
+        height = 8 if self.tiling.tokens == 1 else 4 if 4 * self.tiling.tokens < target().registers else 2
+        whole = source.columns - source.columns % lanes
+        for item in loop(count * (self.tiling.streams * TILE_ROWS // height)):
+            index, row = item // (self.tiling.streams * TILE_ROWS // height), item % (TILE_ROWS // height) * height
+            stream = item // (TILE_ROWS // height) % self.tiling.streams
+            band = sum(select(stream == own, band, 0) for own, band in enumerate(bands_at(index)))
+            for first, tokens in self.register_tiles(used):
+                totals = [[variable(zeros(f32, lanes)) for _ in range(height)] for _ in range(tokens)]
+
+                def add(column: Index, is_inside: bool) -> None:
+                    weights = [source.run(band * TILE_ROWS + row + i, column, lanes, is_inside) for i in range(height)]
+                    for own, x in zip(totals, self.activations_at(rows, [first] * tokens, column)):
+                        for total, weight in zip(own, weights):
+                            total.set(in_order(fma(weight.to(f32), x.cast(f32).load(lanes), total)))
+
+                for column in loop(0, whole, lanes):
+                    add(column, True)
+                if whole < source.columns:
+                    add(as_value(whole), False)
+                for token, own in enumerate(totals):
+                    place = (first + token) * self.pitch + (stream * self.tiling.bands + index) * TILE_ROWS + row
+                    (sums + place).store(join(fold(total.get()) for total in own))
 
     def staged(self, share: Share, rows: Pointer, used: Value, sums: Pointer) -> None:
         """Many tokens: a stretch of weights is decoded once, and stays in the first cache while they all pass."""

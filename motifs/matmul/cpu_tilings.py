@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from treadle.lang import SplitBytes
+from treadle.motifs.formats import Quantised
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.cpu import CpuTiling
 from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.routing import Offer, Refusal
 
 #: A task streams about this many bytes of weights; staged weights and a task's activations fill this much cache.
-_TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 20 << 10, 320 << 10
+_TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 324 << 10
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
@@ -20,6 +22,13 @@ def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
         cells = 8 if target.has("multiply_byte_pairs") else cells // 2
     streams = max(1, (4 if most_tokens == 1 or cells >= 4 * min(most_tokens, 6) else 2) // panels_each)
     return streams, max(1, min(most_tokens, cells // (streams * panels_each)))
+
+
+def _tails(problem: MatmulProblem, tokens: int) -> tuple[int, ...]:
+    if problem.tokens > 64 * problem.matrices:
+        return ()
+    sizes = {1, tokens // 2} if problem.tokens > tokens or problem.chosen else {problem.tokens * 3 // 4, problem.tokens}
+    return tuple(sorted(sizes - {0, tokens}))
 
 
 def _seconds(problem: MatmulProblem, tiling: CpuTiling) -> float:
@@ -45,7 +54,7 @@ def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
             16,
         ),
     )
-    tiling = CpuTiling(streams, tokens, bands, slots)
+    tiling = CpuTiling(streams, tokens, bands, slots, tails=_tails(problem, tokens))
     return Offer(_seconds(problem, tiling), tiling)
 
 
@@ -59,17 +68,18 @@ def skinny(problem: MatmulProblem) -> list[Offer]:
 
 def tiled(problem: MatmulProblem) -> list[Offer]:
     target, (streams, tokens) = problem.target, _register_tile(problem, 12)
-    column_bytes = 1.5 if problem.is_integer else 4
-    depth = int(_FIRST_CACHE * target.registers / 16 / (streams * TILE_ROWS * (1.25 if problem.is_integer else 4)))
-    depth = max(depth, 256) // problem.span * problem.span
+    formats = (shape.format for shape in problem.shapes)
+    splits = any(isinstance(format, Quantised) and SplitBytes.suits(format.byte_bits, target) for format in formats)
+    column_bytes, weight_bytes = (1.5 + 0.75 * splits,) * 2 if problem.is_integer else (4, 4)
+    depth = max(int(_FIRST_CACHE * target.registers / 16 / (streams * TILE_ROWS * weight_bytes)), 256)
+    depth = depth // problem.span * problem.span
     depth = -(-problem.steps // -(-problem.steps * problem.span // depth)) * problem.span  # Stretches of equal length.
     slots = min(1 << (int(_SECOND_CACHE * target.registers / 16 / (depth * column_bytes))).bit_length() - 1, 512)
     if problem.chosen:
         slots = min(slots, max(16, 4 * problem.tokens // problem.matrices))
-    tasks = problem.bands // streams * problem.matrices
-    tiling = CpuTiling(
-        streams, tokens, max(1, min(tasks // (8 * target.processors), 8 // streams)), max(slots, 2), depth
-    )
+    slots, length = max(slots, 2) + -slots % tokens, -(-problem.bands // streams)
+    most = max(1, min(length * problem.tiles(slots) // (12 * target.processors), 16 // streams))
+    tiling = CpuTiling(streams, tokens, -(-length // -(-length // most)), slots, depth, tails=_tails(problem, tokens))
     return [Offer(_seconds(problem, tiling), tiling)]
 
 

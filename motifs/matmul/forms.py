@@ -12,6 +12,7 @@ from treadle.lang import (
     ByteSum,
     Index,
     Pointer,
+    SplitBytes,
     Value,
     across_lanes,
     byte_bias,
@@ -40,7 +41,8 @@ class Weights(Protocol):
 
     @property
     def format(self) -> Quantised: ...
-    def quad(self, index: int) -> Value: ...
+    def quad(self, index: int) -> Value | SplitBytes: ...
+    def shortfall(self, group: int) -> Index: ...
     def affine(self, group: int) -> tuple[Value, Value | None]: ...
     def weight(self, column: int) -> Value: ...
 
@@ -133,23 +135,28 @@ class ByteRows(FloatRows):
     def multiply(self, sums: Sums, strips: Sequence[Weights], rows: Sequence[Pointer], columns: int) -> Sums:
         format, sums = strips[0].format, [list(row) for row in sums]
         size = min(format.group, 32)
-        for first in range(0, columns, size):
-            records = [_Record(row + self.offset(first)) for row in rows]
-            which_sum = 11 if size == 32 else 9 + first % 32 // 16
-            starts = [record[which_sum].view(i32) if self.zero else 0 for record in records]
-            dots = [[ByteSum(format.byte_bits, sums[0][0].lanes, start) for start in starts] for _ in strips]
-            for quad in range(first // 4, (first + size) // 4):
-                codes = [strip.quad(quad) for strip in strips]
-                for token, record in enumerate(records):
-                    for place, own in enumerate(codes):
-                        dots[place][token].add(own, record[quad % 8])
-            for place, strip in enumerate(strips):
-                scale, offset = self.coefficients(strip, first)
-                for token, record in enumerate(records):
-                    part = dots[place][token].total().to(f32) * scale
-                    if offset is not None:
-                        part = fma(offset, record[which_sum].view(f32), part)
-                    sums[place][token] = in_order(fma(part, record[8].view(f32), sums[place][token]))
+        for block in range(0, columns, 32):
+            records, parts = [_Record(row + self.offset(block)) for row in rows], dict[tuple[int, int], Value]()
+            for first in range(block, block + 32, size):
+                which_sum = 11 if size == 32 else 9 + first % 32 // 16
+                starts = [record[which_sum].view(i32) if self.zero else 0 for record in records]
+                owed = [strip.shortfall(first // format.group) for strip in strips]
+                dots = [[ByteSum(format.byte_bits, sums[0][0].lanes, own + start) for start in starts] for own in owed]
+                for quad in range(first // 4, (first + size) // 4):
+                    codes = [strip.quad(quad) for strip in strips]
+                    for token, record in enumerate(records):
+                        for place, own in enumerate(codes):
+                            dots[place][token].add(own, record[quad % 8])
+                for place, strip in enumerate(strips):
+                    scale, offset = self.coefficients(strip, first)
+                    for token, record in enumerate(records):
+                        dot = dots[place][token].total().to(f32)
+                        part = dot * scale if first == block else fma(dot, scale, parts[place, token])
+                        part = part if offset is None else fma(offset, record[which_sum].view(f32), part)
+                        if first + size < block + 32:
+                            parts[place, token] = in_order(part)
+                        else:
+                            sums[place][token] = in_order(fma(part, record[8].view(f32), sums[place][token]))
         return sums
 
 

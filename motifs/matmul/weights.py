@@ -87,11 +87,12 @@ class PlainStrips:
             column = step * self.layout.span + lane_index() // TILE_ROWS % 2 * (self.layout.span // 2)
             self.piece(band * TILE_ROWS + lane_index() % TILE_ROWS, smaller(column, self.columns - 1)).prefetch()
 
-    def _run(self, row: Index, column: Index, count: int) -> Value:
-        lanes, row = grain_of([self.operand], math.gcd(count, self.columns)), self._row(row)
+    def run(self, row: Index, column: Index, count: int, is_inside: bool = False) -> Value:
+        """Some of a row's weights. Unless they are known to be inside it, they are read in pieces that divide it."""
+        lanes, row = grain_of([self.operand], count if is_inside else math.gcd(count, self.columns)), self._row(row)
 
         def piece(start: Index) -> Value:
-            if self.columns % self.layout.span == 0:
+            if is_inside or self.columns % self.layout.span == 0:
                 return self._read(Cursor(row, start, lanes))
             values = self._read(Cursor(row, smaller(start, self.columns - lanes), lanes))
             return select(start < self.columns, values, 0.0)
@@ -105,12 +106,12 @@ class PlainStrips:
 
         @cache
         def square(first: int) -> list[Value]:
-            return transposed([self._run(row + lane, column + first, lanes).to(f32) for lane in range(lanes)])
+            return transposed([self.run(row + lane, column + first, lanes).to(f32) for lane in range(lanes)])
 
         def load(section: Section, unit: Unit) -> Value:
             place, count = units.index(unit), unit.size // layout.format.size
             if target().is_gpu:
-                return self._run(row, column + place * count, count).view(u32)
+                return self.run(row, column + place * count, count).view(u32)
             return square(place - place % lanes)[place % lanes].view(u32)
 
         return Strip(layout, load)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.graph import (
     Apply,
@@ -38,6 +38,7 @@ from treadle.routing import Edge, Offer, Refusal, RouteTable
 _TASK, _THREADS = 1 << 14, 256
 #: The bytes of each operand that a GPU's thread asks for before it waits.
 _IN_FLIGHT = 32
+_PAST_CACHES = 16 << 20
 #: A launch with more arguments takes on no more work: CUDA passes at most 512.
 _SHARED_ARGUMENTS = 128
 
@@ -142,6 +143,18 @@ def share_launch(arguments: Arguments) -> None:
         arguments.plan.launches[-2:] = [Launch(both, blocks, arguments.values, label, first.groups + second.groups)]
 
 
+def _streaming(sinks: tuple[Term, ...], group: Group, target: Target) -> tuple[Term, ...]:
+    """A CPU writes a caller's large array past its caches. A new one has just been zeroed there."""
+    node, sink = group.nodes[-1], sinks[-1]
+    if target.is_gpu or len(sinks) > 1 or not isinstance(node.operation, Store) or not isinstance(sink, Apply):
+        return sinks
+    (destination, value), array = sink.inputs, node.inputs[0]
+    is_read = any(tensor.source is array.source for other in group.nodes[:-1] for tensor in other.inputs)
+    if is_read or not isinstance(destination, Operand) or product(array.shape) * array.dtype.size < _PAST_CACHES:
+        return sinks
+    return (replace(sink, inputs=(replace(destination, streams=True), value)),)
+
+
 def lower_rows(group: Group, plan: Lowering) -> None:
     root, arguments = group.nodes[-1], plan.arguments(group)
     if (neighbour := _neighbour(group, plan)) is not None:
@@ -157,7 +170,7 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     if per_row:
         _launch_reduce(arguments, sinks, per_row, rows, width)
     else:
-        launch_map(arguments, sinks, rows, width)
+        launch_map(arguments, _streaming(sinks, group, plan.target), rows, width)
     if neighbour is not None:
         share_launch(arguments)
 

@@ -200,6 +200,8 @@ class Operand(Laid):
     name: str
     dtype: DType
     alignment: int
+    #: It is written from end to end, and is too large for the caches.
+    streams: bool = False
 
     def _row(self, row: Index) -> Pointer:
         return pointer(self.name, self.dtype, self.alignment) + _offset(row, self.rows)
@@ -218,7 +220,9 @@ class Operand(Laid):
     def store(self, at: Cursor, value: Value) -> None:
         row, pieces = self._row(at.row), value.spread(at.lanes).split(min(at.lanes, self.grain))
         for (offset, lanes), piece in zip(self.runs(at), pieces):
-            if self.step == 1 or lanes == 1:
+            if self.streams and self.step == 1:
+                (row + offset).store_past_cache(piece)
+            elif self.step == 1 or lanes == 1:
                 row[offset] = piece
             else:
                 for lane, element in enumerate(piece):

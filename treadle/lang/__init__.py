@@ -2,7 +2,7 @@
 
 from treadle.lang import warpgroup
 from treadle.lang.boxes import BoxRing, FilledRing, prefetch_boxes, prefetch_map
-from treadle.lang.bytewise import ByteSum, byte_bias, look_up, look_up_nibbles
+from treadle.lang.bytewise import ByteSum, SplitBytes, byte_bias, look_up, look_up_nibbles
 from treadle.lang.chip import Instruction, Matrix, Target
 from treadle.lang.clusters import Inbox
 from treadle.lang.control import leave, loop, otherwise, repeat, when

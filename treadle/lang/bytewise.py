@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from treadle.lang.chip import Target
 from treadle.lang.tracing import target
@@ -15,6 +16,30 @@ def byte_bias(bits: int, chip: Target | None = None) -> int:
     return 128 if bits == 8 and not (chip or target()).has("dot_unsigned") else 0
 
 
+class SplitBytes(NamedTuple):
+    """Full bytes made ready for many products on AVX2: their sizes, and a mask of those that are negative.
+
+    Inverting a factor's bits is cheaper than negating it, and leaves each such product short by its code's size.
+    """
+
+    sizes: Value
+    negative: Value
+
+    @staticmethod
+    def suits(bits: int, chip: Target) -> bool:
+        return bits == 8 and chip.has("multiply_byte_pairs")
+
+    @classmethod
+    def of(cls, codes: Value) -> SplitBytes:
+        signed = (codes ^ 0x80808080).view(i8)
+        return cls(abs(signed).view(u32), (signed >> 7).view(u32))
+
+    def shortfall(self) -> Value:
+        pairs = run("multiply_byte_pairs", self.sizes, self.negative & 0x01010101)
+        total: Value = run("multiply_half_pairs", pairs, constant(1, i16))
+        return total
+
+
 class ByteSum:
     """A running sum of unsigned `bits`-bit codes times signed bytes (-127 to 127), four to a word."""
 
@@ -23,7 +48,9 @@ class ByteSum:
         self.pairs: Value | None = None
         self.room = 0
 
-    def add(self, codes: Value, factors: Value) -> None:
+    def add(self, codes: Value | SplitBytes, factors: Value) -> None:
+        if isinstance(codes, SplitBytes):
+            return self._add_pairs(codes.sizes, factors ^ codes.negative)
         chip, factors = target(), factors.spread(codes.lanes)
         if byte_bias(self.bits):
             codes = codes ^ 0x80808080
@@ -31,6 +58,8 @@ class ByteSum:
             dot = "dot_unsigned" if chip.has("dot_unsigned") else "dot_signed"
             self.sum = in_order(run(dot, self.sum, codes, factors))
         elif chip.has("multiply_byte_pairs"):
+            if self.bits == 8:
+                codes, factors = abs(codes.view(i8)), run("apply_sign", factors, codes)
             self._add_pairs(codes, factors)
         else:
             for shift in (24, 16, 8, 0):
@@ -38,8 +67,6 @@ class ByteSum:
 
     def _add_pairs(self, codes: Value, factors: Value) -> None:
         """AVX2 sums byte pairs into 16 bits and saturates there, so widen before the sum can overflow."""
-        if self.bits == 8:
-            codes, factors = abs(codes.view(i8)), run("apply_sign", factors, codes)
         pairs = run("multiply_byte_pairs", codes, factors)
         if self.pairs is None:
             self.pairs, self.room = pairs, 32767 // (2 * 127 * min(128, (1 << self.bits) - 1))

@@ -72,6 +72,7 @@ class Access(NamedTuple):
     alignment: int
     #: "constant" memory is not written during the launch. "shared" accesses are atomic, and acquire or release.
     #: A "hint" may be stale, and leaves nothing in a cache that a later load could mistake for fresh.
+    #: A "streaming" store goes past the caches.
     sharing: str = "plain"
 
 

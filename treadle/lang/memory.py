@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from treadle.lang.control import otherwise, when
 from treadle.lang.ir import Access
 from treadle.lang.tracing import current, target
 from treadle.lang.types import DType, boolean, global_address, i32, i64, map_address, shared_address, u8
@@ -55,6 +56,16 @@ class Pointer:
     def hint(self) -> Pointer:
         """Loads may come before the wait for the previous launch, and may then be stale. Use them only to prefetch."""
         return replace(self, sharing="hint")
+
+    def store_past_cache(self, number: Number) -> None:
+        """On a CPU, for a long run that nothing will read soon: its lines are written without first being fetched."""
+        value = as_value(number, self.dtype)
+        if self.dtype.size * value.lanes % 16:
+            return self.store(value)
+        with when(self.address.view(i64) % 16 == 0):
+            replace(self, alignment=16, sharing="streaming").store(value)
+        with otherwise():
+            self.store(value)
 
     def synchronised(self) -> Pointer:
         """Loads acquire and stores release, for memory that other blocks use at the same time."""

@@ -277,9 +277,8 @@ class _Lowering:
     def op_store(self, statement: Statement, address: Register, value: Register) -> None:
         alignment, sharing = statement.detail
         access = f"{self.typed(value)}, {self.typed(address)}"
-        self.lines.append(
-            (f"store atomic {access} release" if sharing == "shared" else f"store {access}") + f", align {alignment}"
-        )
+        store = f"store atomic {access} release" if sharing == "shared" else f"store {access}"
+        self.lines.append(f"{store}, align {alignment}" + ", !nontemporal !{i32 1}" * (sharing == "streaming"))
 
     def op_prefetch(self, statement: Statement, address: Register) -> None:
         self.lines.append(self.dialect.prefetch.format(pointer=self.typed(address)))
