@@ -22,4 +22,4 @@ def map_of(arguments: Arguments, address: Argument, size: int, axes: list[Axis],
     """The axes start with the contiguous one. A broadcast axis gets one element."""
     axes = [(1, 16) if same(n, 1) or same(stride, 0) else (n, stride) for n, stride in [*axes, (1, 0), (1, 0)][:4]]
     strides = (size * stride for _, stride in axes[1:])
-    return name_map(arguments, BoxMap(address, size, *(most(extent, 1) for extent, _ in axes), *strides, *box))
+    return name_map(arguments, [address, size, *(most(extent, 1) for extent, _ in axes), *strides, *box])

@@ -126,7 +126,8 @@ class MatrixMatmul:
                 parts = [(first + wave * tiling.tokens * tiling.pitch).load(lanes) for wave in range(tiling.waves_k)]
                 return sum(parts[1:], parts[0])
 
-            first, last, total = split * (tiling.share * tiling.clustered), as_value(True), own
+            first, last = split * (tiling.share * tiling.clustered), as_value(True)
+            total: ReadSums = own
             if inbox:
                 total = self.trade(own, inbox, split, used)
             elif self.partials:

@@ -91,10 +91,10 @@ def _check_warpgroup(device: Device, random: np.random.Generator, dtype: DType, 
 
 
 def _tiles(device: Device, random: np.random.Generator) -> None:
-    for turned in product((False, True), repeat=2):
+    for turned in product((False, True), (False, True)):
         _check_tiles(device, random, ("f16", "f16"), 128, turned, True)
     _check_tiles(device, random, ("bf16", "bf16"), 64, (False, True), False)
-    for kinds, adds in product([("int8", "int8"), *product(("fp8", "bf8"), repeat=2)], (False, True)):
+    for kinds, adds in product([("int8", "int8"), *product(("fp8", "bf8"), ("fp8", "bf8"))], (False, True)):
         _check_tiles(device, random, kinds, 48, (False, False), adds)
 
 
@@ -148,7 +148,7 @@ def _boxes(device: Device, random: np.random.Generator) -> None:
                 (ring.acquire(lang.as_value(0)) + _swizzled(lang.thread_index())).cast(u32).load(4)
             )
 
-        box = BoxMap(array, size, 198 // size, 13, 3, 2, *array.strides[2::-1], 8, 2)
+        box = BoxMap._make([array, size, 198 // size, 13, 3, 2, *array.strides[2::-1], 8, 2])
         launch(device, body, 128, len(corners), array=box, corners=corners, out=found)
         padded = np.pad(array[..., :198], [(0, 2), (0, 2), (0, 16), (0, 128)])
         for own_box, (column, row, layer, stack) in zip(found, corners):

@@ -19,7 +19,7 @@ def read_box(memory: GlobalMemory, box: BoxMap, corner: Sequence[int], thread: i
     if not is_aligned or min(*extents, *strides, *sides) < 1 or max(sides) > 256:
         raise Violation(f"misaligned access: thread {thread} copies a box at {list(corner)} of an invalid {box}")
     layer, row, column = np.ogrid[: box.box_layers, : box.box_rows, : 128 // size]
-    places = [offset + start for offset, start in zip((column, row, layer, 0), corner)]
+    places = [column + corner[0], row + corner[1], layer + corner[2], np.array(corner[3])]
     inside = np.ones((box.box_layers, box.box_rows, 128 // size), bool)
     for place, extent in zip(places, extents):
         inside &= (place >= 0) & (place < extent)
