@@ -133,3 +133,9 @@ def test_a_sweep_may_ask_for_stream_k(command, no_compiling):
         assert status == 0 and 0 < len(names(printed)) == printed.count(" stream-K, ")
         status, printed = command(f"{line} gfx942")
         assert status == 2 and "no schedule offers stream_k = true" in printed
+
+
+def test_a_layout_turns_an_operands_scales_with_it(command, no_compiling):
+    line = "tune gemm_scaled --m 512 --n 48 --k 4096 --layout rc --set kernel=tiled_direct --target sm_90 --dry-run"
+    status, printed = command(line)
+    assert status == 0 and names(printed)

@@ -43,7 +43,7 @@ class Question:
 
 
 def _lay_out(entry: Entry, options: Mapping[str, Any], layout: str) -> dict[str, bool]:
-    """A column-major operand is passed as its transpose, so its last two extents change places."""
+    """A column-major operand is passed as its transpose, so its last two extents change places, as do its scales'."""
     if len(layout) not in (2, 3, 4) or set(layout[:2]) - set("rc") or set(layout[2:]) - {"r"}:
         raise InputError(
             f"layout {layout!r} takes r or c for A and B, then r for E and D, whose layouts change no route"
@@ -54,7 +54,9 @@ def _lay_out(entry: Entry, options: Mapping[str, Any], layout: str) -> dict[str,
         if wanted != bool(options.get(flag)):
             if flag not in entry.signature.parameters:
                 raise InputError(f"{entry.name} has no {flag}, so it cannot take the layout {layout!r}")
-            *outer, rows, columns = (argument := entry.arguments[name]).shape
-            entry.arguments = entry.arguments | {name: msgspec.structs.replace(argument, shape=[*outer, columns, rows])}
+            for own in entry.arguments.keys() & {name, f"{name}_scale"}:
+                *outer, rows, columns = (argument := entry.arguments[own]).shape
+                turned = msgspec.structs.replace(argument, shape=[*outer, columns, rows])
+                entry.arguments = entry.arguments | {own: turned}
             flags[flag] = wanted
     return flags
