@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from numbers import Real
 from typing import Any
 
@@ -39,7 +40,7 @@ def shaped(value: Any, name: str, shape: tuple[Any, ...], exactly: bool = False)
 def number(value: Any, name: str, low: float = -math.inf) -> float:
     """A finite number that is at least `low`."""
     given = int(value) if isinstance(value, Symbolic) else value
-    if not isinstance(given, Real) or not math.isfinite(given) or float(given) < low:
+    if not isinstance(given, Real) or not abs(given) <= sys.float_info.max or float(given) < low:
         raise InputError(f"{name} must be a finite number{f' of at least {low}' * (low > -math.inf)}, not {value!r}")
     return float(given)
 

@@ -10,7 +10,7 @@ from treadle.motifs.matmul.problem import MatmulProblem
 from treadle.routing import Offer, Refusal
 
 #: A task streams about this many bytes of weights; staged weights and a task's activations fill this much cache.
-_TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 324 << 10
+_TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 256 << 10
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from treadle.graph import BoundCall
 from treadle.lang import DType
 from treadle.models.steps import Steps
 from treadle.runtime import Array, Device
+from treadle.runtime.recall import recalling
 
 #: Attention is planned for powers of two of keys, from this many.
 FEWEST_KEYS = 128
@@ -72,9 +73,13 @@ class Batch:
                 [tokens[start:end], positions, positions + sequence * self.capacity, np.full(end - start, end)]
             )
             result = "nothing" if wanted == "last" and end < len(tokens) else wanted
-            yield self.steps.read(
-                Array.of(chunk, self.device), self.memory, sequence, self.visible(end), result, precision=self.precision
+            yield self._run(
+                self.steps.read, Array.of(chunk, self.device), self.memory, sequence, self.visible(end), result
             )
+
+    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        with recalling():
+            return step(*arguments, precision=self.precision)
 
     def visible(self, length: int) -> int:
         return min(keys_for(length), self.capacity)
@@ -91,16 +96,14 @@ class Batch:
         settings = sampling.on(self.device)
         for sequence, prompt in enumerate(prompts):
             *_, hidden = self.read(sequence, prompt, "last")
-            self.steps.choose(hidden, self.state, settings, sequence, precision=self.precision)
+            self._run(self.steps.choose, hidden, self.state, settings, sequence)
         pending, ahead = self._fetch(), not self.device.is_host
         for length in range(int(lengths.max()) + 1, int(lengths.max()) + count):
             if not ahead:
                 yield pending()
             key = (self.visible(length), sampling)
             if key not in self._decodes:
-                self._decodes[key] = self.steps.decode.bind(
-                    self.state, self.memory, key[0], settings, precision=self.precision
-                )
+                self._decodes[key] = self._run(self.steps.decode.bind, self.state, self.memory, key[0], settings)
             self._decodes[key]()
             earlier, pending = pending, self._fetch()
             if ahead:

@@ -6,12 +6,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from treadle.errors import InputError
 from treadle.lang import Kernel, Target, trace
+from treadle.runtime.recall import is_recalling, recall
 from treadle.targets import Module, compile_all
 
 
@@ -106,6 +108,7 @@ class Device(ABC):
     memory_bytes: int
     #: Kernels can use host arrays where they lie.
     is_host = False
+    runs_binaries = True
     #: (device type, index), as DLPack numbers them.
     dlpack: tuple[int, int]
     #: One word that a kernel sets when it meets a bad index, and where kernels find it.
@@ -187,7 +190,9 @@ class Device(ABC):
     ) -> list[Function]:
         """Traces, compiles and loads whichever of the schedules this process has not met."""
         new = [schedule for schedule in dict.fromkeys(schedules) if schedule not in self._functions]
-        if new:
+        if new and is_recalling.get() and self.runs_binaries:
+            self.adopt(recall(new, self.target, partial(trace_schedule, target=self.target), finished))
+        elif new:
             kernels = [trace_schedule(schedule, self.target) for schedule in new]
             self._functions.update(zip(new, self.load(kernels, finished)))
         return [self._functions[schedule] for schedule in schedules]

@@ -14,7 +14,7 @@ from treadle.targets import store
 from treadle.targets.lowering import launch_parameters, lower
 
 #: Changes whenever the same module would compile differently.
-_PIPELINE = f"2 llvmlite {llvmlite.__version__}"
+PIPELINE = f"2 llvmlite {llvmlite.__version__}"
 #: A stack that is not empty, in an AMD kernel's metadata: as text, or as MessagePack.
 _AMD_SPILL = re.compile(rb"\.private_segment_fixed_size(?!: 0\n|\x00)")
 _FEWEST_REGISTERS = '"amdgpu-sched-strategy"="iterative-minreg"'
@@ -38,7 +38,7 @@ class Module:
 
     @cached_property
     def key(self) -> str:
-        return store.key_of(_PIPELINE, *self.machine, self.text)
+        return store.key_of(PIPELINE, *self.machine, self.text)
 
     def binary(self) -> bytes:
         """An object file, or PTX for NVIDIA. It comes from the cache if it is there."""

@@ -25,7 +25,7 @@ _IDLE_ROUNDS = 1000
 
 
 class Simulator(Device):
-    memory_bytes = 4 << 30
+    memory_bytes, runs_binaries = 4 << 30, False
     #: DLPack's number for a device that it has no name for.
     dlpack = (12, 0)
 
