@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from treadle.lang.tiles import PANEL
@@ -77,5 +78,5 @@ def offers(problem: MatmulProblem, skinny: bool, direct: bool) -> list[Offer]:
         if slots >= (4 if tiling.panels == 1 else 6):
             long = steps_of(problem, tiling) >= 2 * SHORTEST
             for variant in (replace(tiling, slots=slots, stream_k=streams) for streams in (False, True)[: 1 + long]):
-                found.append(Offer(_seconds(problem, variant), variant))
+                found.append(Offer(problem.mean(partial(_seconds, tiling=variant)), variant))
     return found

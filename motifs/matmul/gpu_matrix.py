@@ -8,6 +8,7 @@ works on whole runs of a row whatever the matrix unit's layout is.
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -26,6 +27,7 @@ from treadle.lang import (
     i32,
     i64,
     loop,
+    otherwise,
     parameter,
     pointer,
     shared,
@@ -61,6 +63,8 @@ class MatrixTiling:
     residency: int = 1
     #: The splits are one cluster, and send each other their sums. Otherwise those meet in global memory.
     clustered: bool = False
+    #: It also holds a loop for three quarters of its tokens, so that one token more than half does not cost double.
+    narrows: bool = False
 
     @property
     def rows(self) -> int:
@@ -115,11 +119,14 @@ class MatrixMatmul:
         matrix, used = product.tokens.tile(tile, tiling.tokens)
         with when(used > 0):
             factors = shared(f32, tiling.tokens + tiling.rows + 1)
-            multiplier = MULTIPLIERS[tiling.multiplier][0](self.activations.order, tiling.bands, tiling.tokens)
-            for share in product.each_format(block, each, matrix):
-                with borrowed_shared():
-                    self.multiply(multiplier, share, tile, split, factors)
-            sums = self.gather_sums(multiplier)
+            with borrowed_shared():  # The sums go where the rings were.
+                sums = shared(f32, tiling.waves_k * tiling.tokens * tiling.pitch)
+            for tokens in self.widths(used):
+                multiplier = MULTIPLIERS[tiling.multiplier][0](self.activations.order, tiling.bands, tokens)
+                for share in product.each_format(block, each, matrix):
+                    with borrowed_shared():
+                        self.multiply(multiplier, share, tile, split, factors)
+                self.gather_sums(multiplier, sums)
 
             def own(slot: Index, row: Index, lanes: int) -> Value:
                 first = sums + slot * tiling.pitch + row
@@ -141,6 +148,15 @@ class MatrixMatmul:
                 slots = tile * tiling.tokens + first, smaller(used - first, tiling.share)
                 for segment, index in product.each_segment(block, each):
                     Epilogue(segment, product.tokens, index * each, each, *slots, read, 4).run(batch)
+
+    def widths(self, used: Value) -> Iterator[int]:
+        """Branches to the number of tokens to multiply."""
+        tokens = self.tiling.tokens
+        with when(not self.tiling.narrows or used > tokens * 3 // 4):
+            yield tokens
+        if self.tiling.narrows:
+            with otherwise():
+                yield tokens * 3 // 4
 
     def multiply(self, multiplier: Multiplier, share: Share, tile: Value, split: Value, factors: Pointer) -> None:
         tiling, prepared, source = self.tiling, self.activations, share.strips
@@ -205,18 +221,15 @@ class MatrixMatmul:
                         activations.release(step - multiplier.lag)
         multiplier.settle()
 
-    def gather_sums(self, multiplier: Multiplier) -> Pointer:
-        """Puts every wave's sums where the rings were."""
+    def gather_sums(self, multiplier: Multiplier, sums: Pointer) -> None:
         tiling, results = self.tiling, list(multiplier.results())
         barrier()
-        sums = shared(f32, tiling.waves_k * tiling.tokens * tiling.pitch)
         wave_k, wave_n = wave_index() // tiling.waves_n, wave_index() % tiling.waves_n
         own = sums + (wave_k * (tiling.tokens * tiling.pitch) + wave_n * (tiling.bands * TILE_ROWS))
         for row, token, value, wanted in results:
             with when(wanted):
                 own[token * tiling.pitch + row] = value
         barrier()
-        return sums
 
     def trade(self, own: ReadSums, inbox: Inbox, split: Value, used: Value) -> ReadSums:
         """Each split gets every split's sums of its own share of the slots."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
@@ -99,7 +99,9 @@ def _with_rings(problem: MatmulProblem, tiling: MatrixTiling) -> MatrixTiling | 
     """Gives the rings the shared memory that there is; None if it is too little."""
     target, waves = problem.target, tiling.waves_n * tiling.waves_k
     room, turns = (
-        target.shared_bytes // tiling.residency - 4 * (tiling.rows + tiling.tokens + tiling.inbox) - 2048,
+        target.shared_bytes // tiling.residency
+        - 4 * (tiling.rows + tiling.tokens + tiling.inbox)
+        - 2048 * (1 + tiling.narrows),
         matrix_turns(problem, tiling),
     )
     if 4 * tiling.waves_k * tiling.tokens * tiling.pitch > room:
@@ -136,11 +138,13 @@ def _matrix_seconds(problem: MatmulProblem, tiling: MatrixTiling) -> float:
     memory = 1.05 * problem.weight_bytes * problem.matrices_read(tiles) / target.bandwidth
     parts = blocks * multiplying, blocks * widening, blocks * loading, rounds * serial, memory
     # A block that leaves room may be joined by one of its own launch, while other multiprocessors stand idle.
-    looping = sum(part**3 for part in parts) ** (1 / 3) * (1.2 if tiling.residency > blocks else 1)
+    looping = sum(part**3 for part in parts) ** (1 / 3) * (
+        1.2 if tiling.residency > blocks else 0.975 if together > 1 else 1
+    )
     sums = tiling.rows * min(tiling.tokens, problem.tokens)
     meeting = 0.22e-6 + 0.14e-9 * sums if tiling.clustered else 0.85e-6 + fit.meeting * sums * tiling.splits
     finishing = 0.15e-6 + 0.02e-9 * sums + meeting * (tiling.splits > 1) + fit.ramp * loaded / turns
-    return target.launch_seconds + looping + rounds * finishing - 0.33e-6 * (together > 1)
+    return target.launch_seconds + looping + rounds * finishing
 
 
 def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Iterator[MatrixTiling]:
@@ -177,6 +181,7 @@ def _shapes(problem: MatmulProblem, sizes: tuple[int, ...], skinny: bool) -> Ite
                 multiplier, tokens, bands, waves_n, waves_k, splits, stages * waves_k if skinny else 1, 0, 0, residency
             )
             if (matrix_turns(problem, tiling) * (splits - 1)) * waves_k < problem.steps and waves_k <= problem.steps:
+                tiling = replace(tiling, narrows=multiplier == "warpgroup" and 64 <= tokens == problem.tokens <= 128)
                 yield tiling
                 if splits > 1 and target.has("send") and (splits == 2 or residency == 2):
                     yield replace(tiling, clustered=True)
@@ -188,7 +193,7 @@ def matrix(problem: MatmulProblem, skinny: bool) -> list[Offer]:
     sizes = ((2, 4, 8) if skinny else (16, 32)) if scalar else (8, 16, 32, 64) if skinny else (64, 128, 256)
     useful = tuple(size for size in sizes if size <= max(2 * problem.tokens, sizes[1]))
     tilings = filter(None, (_with_rings(problem, tiling) for tiling in _shapes(problem, useful, skinny)))
-    offers = [Offer(_matrix_seconds(problem, tiling), tiling) for tiling in tilings]
+    offers = [Offer(problem.mean(partial(_matrix_seconds, tiling=tiling)), tiling) for tiling in tilings]
     if not offers:
         raise Refusal("no tiling fits the registers and shared memory")
     return offers

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from treadle.lang import DType, Target, byte_bias, f16, f32
 from treadle.motifs.formats import Dense, Quantised
@@ -105,6 +106,12 @@ class MatmulProblem:
         formats = [shape.format for shape in self.shapes if isinstance(shape.format, Quantised)]
         zeros = {None if f.offset else f.byte_zero - byte_bias(f.byte_bits, self.target) for f in formats}
         return ByteRows(columns, self.layouts[0].byte_order, zeros.pop() if len(zeros) == 1 else None)
+
+    def mean(self, seconds: Callable[[MatmulProblem], float]) -> float:
+        """An estimate for the whole class: a tiling that suits its largest size may waste a round on others."""
+        if self.tokens < 1024 or self.chosen:
+            return seconds(self)
+        return (2 * seconds(self) + seconds(replace(self, tokens=self.tokens * 3 // 4))) / 3
 
     def blocks(self, bands_each: int) -> int:
         return sum(-(-shape.arrangement.tiles // bands_each) for shape in self.shapes)

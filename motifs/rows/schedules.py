@@ -198,9 +198,10 @@ class ReduceRows(RowKernel):
 
     def anticipate(self, block: Value) -> None:
         row = block.to(i64) * parameter(self.height) + thread_index() // self.team
-        terms = [term for term in operands_read(self.sinks + self.row_sinks) if any(step for _, step in term.rows)]
-        with when(row < parameter(self.rows)):
-            prefetch_row(terms, row, dimension(self.width), self.team)
+        for term in operands_read(self.sinks + self.row_sinks):
+            is_shared = not any(step for _, step in term.rows)  # One block asks for a gain.
+            with when(row < (1 if is_shared else parameter(self.rows))):
+                prefetch_row([term], row, dimension(self.width), self.team)
 
     def work(self, block: Value) -> None:
         rows, height = parameter(self.rows), parameter(self.height)

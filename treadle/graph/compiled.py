@@ -50,10 +50,10 @@ class Compiled:
 
     def fresh(self) -> Compiled:
         """The same op with no plans yet, so that it takes the routes that hold now."""
-        return Compiled(self.function, self._lower_rows, self._every_size)
+        return type(self)(self.function, self._lower_rows, self._every_size)
 
     def for_every_size(self) -> Compiled:
-        return Compiled(self.function, self._lower_rows, every_size=True)
+        return type(self)(self.function, self._lower_rows, every_size=True)
 
     def __call__(self, *arguments: Any, device: str | Device | None = None, **options: Any) -> Any:
         if active_graph() is not None:

@@ -159,7 +159,9 @@ class _Fuser:
             return False
         nodes = [*earlier.inlined, *group.inlined]
         shapes = {tuple(map(text, part.nodes[-1].output.shape)) for part in (group, earlier)}
-        if len(shapes) > 1 or any(node.output.reduced is not None for node in nodes):
+        if len(shapes) > 1 or any(node.output.reduced is not None for node in group.inlined):
+            return False
+        if any(node.output.reduced is not None for node in nodes) and any(node.operation.writes for node in nodes):
             return False
         reads = [(n, place) for n in group.inlined for place, p in _producers(n) if self.group[p] is earlier]
         hazards = [(first, n) for n in nodes for first in self.waits_for(n) if self.group[first] in (group, earlier)]
