@@ -1,6 +1,6 @@
 """Pointwise kernels against the device's copy rate, and against NumPy on the CPU or PyTorch on a GPU.
 
-    python benchmarks/pointwise.py [--device cuda] [--filter REGEX]
+    python benchmarks/pointwise.py [--device cuda] [--filter REGEX] [--no-peer]
 
 Each call has its own random arrays, and together they are larger than the last-level cache.
 """
@@ -84,17 +84,16 @@ def peer_views(library: Any, sets: Sequence[Sequence[Array]]) -> list[list[Any]]
     return [[view(array) for array in arrays] for arrays in sets]
 
 
-def copier(device: Device, library: Any, size: int) -> Callable[[], Any]:
-    """Moves `size` bytes in all, with the peer's copy if there is a peer."""
+def copiers(device: Device, library: Any, size: int) -> list[Callable[[], Any]]:
+    """Each moves `size` bytes in all: Treadle's copy, and the peer's if there is a peer. The faster one counts."""
     values = np.random.default_rng(0).integers(0, 2**31, size // 8, np.int32)
     pairs = [(Array.of(values, device), Array.of(values, device)) for _ in range(COPIES)]
-    if library is None:
-        return BoundCall.chain([ops.pointwise.bind("identity", source, out=goal) for source, goal in pairs])
-    views = peer_views(library, pairs)
-    return lambda: [goal.__setitem__(..., source) for source, goal in views]
+    own = BoundCall.chain([ops.pointwise.bind("identity", source, out=goal) for source, goal in pairs])
+    views = peer_views(library, pairs) if library else []
+    return [own] + [lambda: [goal.__setitem__(..., source) for source, goal in views]] * bool(library)
 
 
-def measure(case: Case, device: Device) -> str:
+def measure(case: Case, device: Device, with_peer: bool) -> str:
     random, library = np.random.default_rng(0), peer_library(device)
     hosts = [random.standard_normal(shape, np.float32).astype(case.dtype) for shape in case.shapes]
     order = (0, 3, 1, 2) if case.channels_last else None
@@ -117,11 +116,12 @@ def measure(case: Case, device: Device) -> str:
         raise SystemExit(f"{case.name}: the result is wrong")
 
     moved = expected.nbytes + sum(host.nbytes for host in hosts)
-    works = [ours, copier(device, library, moved)]
-    if library is not None:
+    works = [ours, *copiers(device, library, moved)]
+    if library is not None and with_peer:
         views = peer_views(library, sets)
         works.append(np.errstate(all="ignore")(lambda: [case.peer(library, *operands) for operands in views]))
-    seconds, copy, peer_seconds = [*(each / COPIES for each in interleaved_seconds(device, works)), math.nan][:3]
+    seconds, *others = (each / COPIES for each in interleaved_seconds(device, works))
+    copy, peer_seconds = min(others[:2]), [*others[2:], math.nan][0]
     return (
         f"{case.name:21}{case.dtype:9}{seconds * 1e6:9.1f}{moved / seconds / 1e9:8.0f}{moved / copy / 1e9:11.0f}"
         f"{copy / seconds:7.0%}{peer_seconds * 1e6:11.1f}{peer_seconds / seconds:7.1f}x  {case.bar}"
@@ -132,14 +132,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--filter", default="", help="a regular expression for the rows' names")
+    parser.add_argument("--no-peer", action="store_true", help="time only the copies beside it; NumPy is slow in f16")
     options = parser.parse_args()
     device = open_device(options.device)
     library = peer_library(device)
-    print(f"{device.description}; " + (f"peer and copy: {library.__name__}" if library else "no peer; Treadle's copy"))
+    print(f"{device.description}; " + (f"peer: {library.__name__}" if library else "no peer"))
     print(f"{'':30}{'us':>9}{'GB/s':>8}{'copy GB/s':>11}{'share':>7}{'peer us':>11}{'ahead':>8}  bar")
     for case in CASES:
         if re.search(options.filter, case.name):
-            print(measure(case, device), flush=True)
+            print(measure(case, device, not options.no_peer), flush=True)
 
 
 if __name__ == "__main__":

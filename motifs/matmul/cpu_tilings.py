@@ -11,6 +11,7 @@ from treadle.routing import Offer, Refusal
 
 #: A task streams about this many bytes of weights; staged weights and a task's activations fill this much cache.
 _TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 256 << 10
+_WORTH_STREAMING = 256 << 10
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
@@ -44,6 +45,8 @@ def _seconds(problem: MatmulProblem, tiling: CpuTiling) -> float:
 
 def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
     streams, tokens = _register_tile(problem, most_tokens)
+    if tokens == 1 and problem.weight_bytes >= _WORTH_STREAMING and not problem.plain:
+        streams = max(streams, 4)  # A core reads faster from more streams, up to about this many.
     band_bytes = problem.weight_bytes / problem.bands
     balanced = problem.bands // (8 * problem.target.processors * streams)
     bands = max(
@@ -54,7 +57,7 @@ def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
             16,
         ),
     )
-    tiling = CpuTiling(streams, tokens, bands, slots, tails=_tails(problem, tokens))
+    tiling = CpuTiling(streams, tokens, bands, slots, 0, 4096 // max(streams, 2), _tails(problem, tokens))
     return Offer(_seconds(problem, tiling), tiling)
 
 

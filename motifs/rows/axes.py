@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from treadle.graph import Arguments, Extent, Group, Map, Store, Tensor, example, product, same
 from treadle.graph.views import Shape, merged_axes, split_point
+from treadle.motifs.rows.repeats import LONGEST, is_repeating
 from treadle.runtime.arrays import dense_strides
 
 #: Below this many elements, narrow loads cost less than another kernel's compilation.
@@ -72,4 +73,11 @@ def choose_width(arguments: Arguments, shape: Shape) -> Extent:
     plain, whole = next((width for width in reversed(ordered) if is_plain(width)), ordered[0]), ordered[-1]
     if same(plain, whole) or whole < _WORTH_WIDENING:
         return plain
-    return whole if (plain % 8 != 0 if target.is_gpu else plain < target.lanes) else plain
+    if target.is_gpu:
+        return whole if plain % 8 != 0 else plain
+    if plain >= LONGEST or plain % target.lanes == 0:
+        return plain
+    merged = (
+        merged_axes(t.shape[split_point(t.shape, whole) :], t.strides[split_point(t.shape, whole) :]) for t in tensors
+    )
+    return whole if plain < target.lanes or all(len(axes) <= 1 or is_repeating(axes) for axes in merged) else plain

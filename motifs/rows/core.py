@@ -31,6 +31,7 @@ from treadle.graph.lowering import Launch
 from treadle.graph.views import split_point
 from treadle.lang import Target, Value, i32, i64
 from treadle.motifs.rows.axes import choose_width, follow_memory
+from treadle.motifs.rows.repeats import is_repeating
 from treadle.motifs.rows.schedules import MapRows, MapRuns, ReduceRows, RowKernel, Runs, SideBySide
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
@@ -76,6 +77,16 @@ def team_for(target: Target, width: int, run: int, most_threads: int = _THREADS)
     return min(1 << (-(-width // run) - 1).bit_length(), most_threads) if target.is_gpu else 1
 
 
+def _repeating(arguments: Arguments, terms: list[Term], lanes: int) -> tuple[Operand, ...]:
+    """No more than a few, since each takes some scratch."""
+
+    def axes(term: Operand) -> list[tuple[Extent, ...]]:
+        return [tuple(arguments.values.get(str(size), size) for size in axis) for axis in term.columns]
+
+    narrow = (term for term in terms if isinstance(term, Operand) and term.grain < lanes)
+    return tuple(term for term in narrow if is_repeating(axes(term)))[:8]  # type: ignore[arg-type]
+
+
 def launch_map(
     arguments: Arguments,
     sinks: tuple[Term, ...],
@@ -88,10 +99,12 @@ def launch_map(
     """`lanes` is the most that a GPU's thread takes at once."""
     target, terms = arguments.plan.target, list(walk(sinks))
     grain = min(term.grain for term in terms if not isinstance(term, Laid))
+    is_plain = results is None and all(isinstance(term.hook, Map | Store) for term in terms if isinstance(term, Apply))
     if not target.is_gpu:
         height = ceil_div(_TASK, most(width, 1))
         sizes = arguments.variable(rows), arguments.variable(height), arguments.size(width)
-        schedule = MapRows(sinks, *sizes, _TASK, min(target.lanes, grain), results)
+        repeating = _repeating(arguments, terms, target.lanes) if is_plain else ()
+        schedule = MapRows(sinks, *sizes, _TASK, min(target.lanes, grain), results, repeating)
         return arguments.launch(schedule, ceil_div(rows, height) * ceil_div(width, _TASK), core)
 
     def runs(lanes: int, per_row: Extent, first: Extent) -> Runs:
@@ -102,7 +115,6 @@ def launch_map(
     lanes = min(max(16 // widest, 4), lanes, grain)
     per_row, left = width // lanes, width % lanes
     left = 0 if not same(rows, 1) and left == 0 else left
-    is_plain = results is None and all(isinstance(term.hook, Map | Store) for term in terms if isinstance(term, Apply))
     depth = max(_IN_FLIGHT // (lanes * widest), 2) if is_plain else 1
     # A block for each processor is left shallow, so that a small map still spreads over the whole chip.
     deep = most(rows * per_row - target.processors * _THREADS, 0) // (depth * _THREADS)
@@ -143,7 +155,7 @@ def share_launch(arguments: Arguments) -> None:
         arguments.plan.launches[-2:] = [Launch(both, blocks, arguments.values, label, first.groups + second.groups)]
 
 
-def _streaming(sinks: tuple[Term, ...], group: Group, target: Target) -> tuple[Term, ...]:
+def _streaming(sinks: tuple[Term, ...], group: Group, target: Target, width: Extent) -> tuple[Term, ...]:
     """A CPU writes a caller's large array past its caches. A new one has just been zeroed there."""
     node, sink = group.nodes[-1], sinks[-1]
     if target.is_gpu or len(sinks) > 1 or not isinstance(node.operation, Store) or not isinstance(sink, Apply):
@@ -151,6 +163,8 @@ def _streaming(sinks: tuple[Term, ...], group: Group, target: Target) -> tuple[T
     (destination, value), array = sink.inputs, node.inputs[0]
     is_read = any(tensor.source is array.source for other in group.nodes[:-1] for tensor in other.inputs)
     if is_read or not isinstance(destination, Operand) or product(array.shape) * array.dtype.size < _PAST_CACHES:
+        return sinks
+    if width < 1024 and width % 16:  # Most of its lines would be written in parts.
         return sinks
     return (replace(sink, inputs=(replace(destination, streams=True), value)),)
 
@@ -170,7 +184,7 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     if per_row:
         _launch_reduce(arguments, sinks, per_row, rows, width)
     else:
-        launch_map(arguments, _streaming(sinks, group, plan.target), rows, width)
+        launch_map(arguments, _streaming(sinks, group, plan.target, width), rows, width)
     if neighbour is not None:
         share_launch(arguments)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from treadle.graph import Cursor, Dimension, Term, dimension
+from treadle.graph import Cursor, Dimension, Operand, Term, dimension, walk
 from treadle.lang import (
     DType,
     Index,
@@ -26,6 +26,7 @@ from treadle.lang import (
     when,
 )
 from treadle.lang.types import UNSIGNED
+from treadle.motifs.rows.repeats import laid_out
 from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
 
 #: The blocks on each multiprocessor that may start while the launch before runs.
@@ -64,7 +65,11 @@ class MapRows(RowKernel):
     lanes: int
     #: Supplies the results of a core whose last step this is.
     results: Callable[[int, Cursor], Value] | None
+    repeating: tuple[Operand, ...] = ()
     name, threads = "map", 1
+
+    def repeating_in_sinks(self) -> list[Operand]:
+        return [term for term in walk(self.sinks) if isinstance(term, Operand) and term in self.repeating]
 
     def work(self, block: Value) -> None:
         width, height, lanes = dimension(self.width), parameter(self.height), self.lanes
@@ -73,8 +78,11 @@ class MapRows(RowKernel):
         stop = smaller(start + self.chunk, width)
         whole = stop - stop % lanes
         for row in loop(band, smaller(band + height, parameter(self.rows))):
+            laid = {id(t): laid_out(t, row, start, stop, self.chunk, lanes) for t in self.repeating_in_sinks()}
             for column in loop(start, whole, lanes):
-                Cursor(row, column, lanes, self.results).run(self.sinks)
+                Cursor(row, column, lanes, self.results, seen={key: take() for key, take in laid.items()}).run(
+                    self.sinks
+                )
             if lanes > 1 and (isinstance(self.width, str) or self.width % lanes):
                 for column in loop(whole, stop):
                     Cursor(row, column, 1, self.results).run(self.sinks)
