@@ -12,6 +12,7 @@ import importlib.util
 import math
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,13 +85,17 @@ def peer_views(library: Any, sets: Sequence[Sequence[Array]]) -> list[list[Any]]
     return [[view(array) for array in arrays] for arrays in sets]
 
 
-def copiers(device: Device, library: Any, size: int) -> list[Callable[[], Any]]:
-    """Each moves `size` bytes in all: Treadle's copy, and the peer's if there is a peer. The faster one counts."""
+def copier(device: Device, library: Any, size: int) -> Callable[[], Any]:
+    """Moves `size` bytes in all, with the peer's copy if there is a peer. On a CPU every thread copies a part."""
     values = np.random.default_rng(0).integers(0, 2**31, size // 8, np.int32)
     pairs = [(Array.of(values, device), Array.of(values, device)) for _ in range(COPIES)]
-    own = BoundCall.chain([ops.pointwise.bind("identity", source, out=goal) for source, goal in pairs])
-    views = peer_views(library, pairs) if library else []
-    return [own] + [lambda: [goal.__setitem__(..., source) for source, goal in views]] * bool(library)
+    if library is None:
+        return BoundCall.chain([ops.pointwise.bind("identity", source, out=goal) for source, goal in pairs])
+    views, threads = peer_views(library, pairs), ThreadPoolExecutor(count := device.target.processors)
+    if not device.is_host:
+        return lambda: [goal.copy_(source) for source, goal in views]
+    parts = [part for pair in views for part in zip(*(np.array_split(array, count) for array in pair))]
+    return lambda: list(threads.map(lambda part: np.copyto(*part[::-1]), parts))
 
 
 def measure(case: Case, device: Device, with_peer: bool) -> str:
@@ -116,12 +121,12 @@ def measure(case: Case, device: Device, with_peer: bool) -> str:
         raise SystemExit(f"{case.name}: the result is wrong")
 
     moved = expected.nbytes + sum(host.nbytes for host in hosts)
-    works = [ours, *copiers(device, library, moved)]
+    works = [ours, copier(device, library, moved)]
     if library is not None and with_peer:
         views = peer_views(library, sets)
         works.append(np.errstate(all="ignore")(lambda: [case.peer(library, *operands) for operands in views]))
     seconds, *others = (each / COPIES for each in interleaved_seconds(device, works))
-    copy, peer_seconds = min(others[:2]), [*others[2:], math.nan][0]
+    copy, peer_seconds = [*others, math.nan][:2]
     return (
         f"{case.name:21}{case.dtype:9}{seconds * 1e6:9.1f}{moved / seconds / 1e9:8.0f}{moved / copy / 1e9:11.0f}"
         f"{copy / seconds:7.0%}{peer_seconds * 1e6:11.1f}{peer_seconds / seconds:7.1f}x  {case.bar}"
@@ -132,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--filter", default="", help="a regular expression for the rows' names")
-    parser.add_argument("--no-peer", action="store_true", help="time only the copies beside it; NumPy is slow in f16")
+    parser.add_argument("--no-peer", action="store_true", help="time only the copy beside it; NumPy is slow in f16")
     options = parser.parse_args()
     device = open_device(options.device)
     library = peer_library(device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from treadle.graph import (
     Apply,
@@ -31,15 +31,14 @@ from treadle.graph.lowering import Launch
 from treadle.graph.views import split_point
 from treadle.lang import Target, Value, i32, i64
 from treadle.motifs.rows.axes import choose_width, follow_memory
-from treadle.motifs.rows.repeats import is_repeating
-from treadle.motifs.rows.schedules import MapRows, MapRuns, ReduceRows, RowKernel, Runs, SideBySide
+from treadle.motifs.rows.cpu_maps import TASK, cpu_map, streaming
+from treadle.motifs.rows.schedules import MapRuns, ReduceRows, RowKernel, Runs, SideBySide
 from treadle.routing import Edge, Offer, Refusal, RouteTable
 
-#: Elements in a CPU's task, and the threads of a GPU's block.
-_TASK, _THREADS = 1 << 14, 256
+#: The threads of a GPU's block.
+_THREADS = 256
 #: The bytes of each operand that a GPU's thread asks for before it waits.
 _IN_FLIGHT = 32
-_PAST_CACHES = 16 << 20
 #: A launch with more arguments takes on no more work: CUDA passes at most 512.
 _SHARED_ARGUMENTS = 128
 
@@ -77,16 +76,6 @@ def team_for(target: Target, width: int, run: int, most_threads: int = _THREADS)
     return min(1 << (-(-width // run) - 1).bit_length(), most_threads) if target.is_gpu else 1
 
 
-def _repeating(arguments: Arguments, terms: list[Term], lanes: int) -> tuple[Operand, ...]:
-    """No more than a few, since each takes some scratch."""
-
-    def axes(term: Operand) -> list[tuple[Extent, ...]]:
-        return [tuple(arguments.values.get(str(size), size) for size in axis) for axis in term.columns]
-
-    narrow = (term for term in terms if isinstance(term, Operand) and term.grain < lanes)
-    return tuple(term for term in narrow if is_repeating(axes(term)))[:8]  # type: ignore[arg-type]
-
-
 def launch_map(
     arguments: Arguments,
     sinks: tuple[Term, ...],
@@ -101,11 +90,7 @@ def launch_map(
     grain = min(term.grain for term in terms if not isinstance(term, Laid))
     is_plain = results is None and all(isinstance(term.hook, Map | Store) for term in terms if isinstance(term, Apply))
     if not target.is_gpu:
-        height = ceil_div(_TASK, most(width, 1))
-        sizes = arguments.variable(rows), arguments.variable(height), arguments.size(width)
-        repeating = _repeating(arguments, terms, target.lanes) if is_plain else ()
-        schedule = MapRows(sinks, *sizes, _TASK, min(target.lanes, grain), results, repeating)
-        return arguments.launch(schedule, ceil_div(rows, height) * ceil_div(width, _TASK), core)
+        return arguments.launch(*cpu_map(arguments, sinks, rows, width, results, grain, is_plain), core)
 
     def runs(lanes: int, per_row: Extent, first: Extent) -> Runs:
         count = arguments.variable(rows * per_row)
@@ -133,7 +118,7 @@ def _launch_reduce(
         usual = next((limit for limit in (64, 512) if not target.is_gpu or width <= limit), 4096)
     team = team_for(target, usual, 16 if usual > 1024 else 8, 512)
     threads = max(team, 128) if target.is_gpu else 1
-    height = threads // team if target.is_gpu else ceil_div(_TASK, most(width, 1))
+    height = threads // team if target.is_gpu else ceil_div(TASK, most(width, 1))
     sizes = arguments.variable(rows), arguments.variable(height), columns
     arguments.launch(ReduceRows(sinks, arguments.sinks(per_row, 1), *sizes, team, threads), ceil_div(rows, height))
 
@@ -155,20 +140,6 @@ def share_launch(arguments: Arguments) -> None:
         arguments.plan.launches[-2:] = [Launch(both, blocks, arguments.values, label, first.groups + second.groups)]
 
 
-def _streaming(sinks: tuple[Term, ...], group: Group, target: Target, width: Extent) -> tuple[Term, ...]:
-    """A CPU writes a caller's large array past its caches. A new one has just been zeroed there."""
-    node, sink = group.nodes[-1], sinks[-1]
-    if target.is_gpu or len(sinks) > 1 or not isinstance(node.operation, Store) or not isinstance(sink, Apply):
-        return sinks
-    (destination, value), array = sink.inputs, node.inputs[0]
-    is_read = any(tensor.source is array.source for other in group.nodes[:-1] for tensor in other.inputs)
-    if is_read or not isinstance(destination, Operand) or product(array.shape) * array.dtype.size < _PAST_CACHES:
-        return sinks
-    if width < 1024 and width % 16:  # Most of its lines would be written in parts.
-        return sinks
-    return (replace(sink, inputs=(replace(destination, streams=True), value)),)
-
-
 def lower_rows(group: Group, plan: Lowering) -> None:
     root, arguments = group.nodes[-1], plan.arguments(group)
     if (neighbour := _neighbour(group, plan)) is not None:
@@ -184,7 +155,7 @@ def lower_rows(group: Group, plan: Lowering) -> None:
     if per_row:
         _launch_reduce(arguments, sinks, per_row, rows, width)
     else:
-        launch_map(arguments, _streaming(sinks, group, plan.target, width), rows, width)
+        launch_map(arguments, streaming(sinks, group, plan.target, width), rows, width)
     if neighbour is not None:
         share_launch(arguments)
 

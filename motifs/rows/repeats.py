@@ -40,7 +40,8 @@ def laid_out(term: Operand, row: Value, start: Value, stop: Value, most: int, la
 
     def take() -> Value:
         values = (memory + place).load(lanes).to(working_type(term.dtype))
-        place.set(select(place + step < period, place + step, place + step - period))
+        moved = place + step
+        place.set(moved if term.step == 0 else select(moved < period, moved, moved - period))
         return values
 
     return take

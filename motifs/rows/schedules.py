@@ -31,6 +31,8 @@ from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
 
 #: The blocks on each multiprocessor that may start while the launch before runs.
 _EARLY_BLOCKS = 8
+#: The columns that one of a CPU task's streams takes at its turn.
+_PIECE = 128
 
 
 class RowKernel:
@@ -66,6 +68,8 @@ class MapRows(RowKernel):
     #: Supplies the results of a core whose last step this is.
     results: Callable[[int, Cursor], Value] | None
     repeating: tuple[Operand, ...] = ()
+    #: The parts of a task that it works through together. A core reads memory faster from several places.
+    streams: int = 1
     name, threads = "map", 1
 
     def repeating_in_sinks(self) -> list[Operand]:
@@ -74,18 +78,30 @@ class MapRows(RowKernel):
     def work(self, block: Value) -> None:
         width, height, lanes = dimension(self.width), parameter(self.height), self.lanes
         chunks = as_value((width + self.chunk - 1) // self.chunk).to(u32)
-        band, start = (block // chunks).to(i64) * height, (block.to(u32) % chunks).to(i64) * self.chunk
-        stop = smaller(start + self.chunk, width)
-        whole = stop - stop % lanes
-        for row in loop(band, smaller(band + height, parameter(self.rows))):
+        band, first = (block // chunks).to(i64) * height, (block.to(u32) % chunks).to(i64) * self.chunk
+        rows = band, smaller(band + height, parameter(self.rows))
+        for row, start, stop in self.pieces(*rows, first, smaller(first + self.chunk, width)):
+            whole = stop - stop % lanes
             laid = {id(t): laid_out(t, row, start, stop, self.chunk, lanes) for t in self.repeating_in_sinks()}
             for column in loop(start, whole, lanes):
-                Cursor(row, column, lanes, self.results, seen={key: take() for key, take in laid.items()}).run(
-                    self.sinks
-                )
+                seen = {key: take() for key, take in laid.items()}
+                Cursor(row, column, lanes, self.results, seen=seen).run(self.sinks)
             if lanes > 1 and (isinstance(self.width, str) or self.width % lanes):
                 for column in loop(whole, stop):
                     Cursor(row, column, 1, self.results).run(self.sinks)
+
+    def pieces(self, top: Value, bottom: Value, left: Value, right: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """The task's rows, each with a range of columns. With several streams, they take turns at short pieces."""
+        if self.streams == 1:
+            yield from ((row, left, right) for row in loop(top, bottom))
+            return
+        across = ((right - left + _PIECE - 1) // _PIECE).to(u32)
+        count = (bottom - top).to(u32) * across
+        each = (count + self.streams - 1) // self.streams
+        for turn in loop(each):
+            for piece in loop(turn, count, each):
+                start = left + (piece % across).to(i64) * _PIECE
+                yield top + (piece // across).to(i64), start, smaller(start + _PIECE, right)
 
 
 @dataclass(frozen=True)
