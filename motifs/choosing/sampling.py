@@ -8,13 +8,33 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.graph import Tensor, apply, constant, elementwise, row_max
+from treadle.graph import Tensor, Term, apply, constant, elementwise, row_max
 from treadle.graph.sizes import Symbolic
-from treadle.lang import DType, Value, f32, i32, log, log1p, motif, select, u32, u64
+from treadle.graph.tensor import reduce_rows
+from treadle.lang import (
+    DType,
+    Value,
+    across_threads,
+    as_value,
+    f32,
+    fold,
+    i32,
+    larger,
+    log,
+    log1p,
+    motif,
+    select,
+    u32,
+    u64,
+    variable,
+    zeros,
+)
+from treadle.lang import constant as constant_of
 from treadle.motifs.checks import count, float_tensor, number
 from treadle.motifs.choosing.cutoff import Cutoff
 from treadle.motifs.choosing.order import index_in, ranked
 from treadle.motifs.rows.publish import index_tensor
+from treadle.motifs.rows.sweep import Sweep
 
 _MULTIPLIERS = (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0x9E3779B1, 0x85EBCA77)
 
@@ -25,12 +45,26 @@ def _columns(logits: Tensor) -> Tensor:
     return constant(np.arange(int(logits.shape[-1]), dtype=np.int32))
 
 
+def _highest_rank(sweep: Sweep, scores: Term, columns: Term) -> Value:
+    """Each lane keeps its best score and where it met it, so that only those few become 64-bit ranks."""
+    best, place = variable(constant_of([math.nan] * sweep.run, f32)), variable(zeros(i32, sweep.run))
+    for run in sweep.runs():
+        values = run.gather(lambda at: at[scores], math.nan)
+        is_better = ~(values <= best) & (values == values)
+        best.set(select(is_better, values, best))
+        place.set(select(is_better, as_value(run.column).to(i32), place))
+    first = sweep.start.moved(column=0, lanes=1)[columns]
+    ranks = ranked(best.get(), first + place + constant_of(range(sweep.run), i32))
+    return across_threads(fold(ranks, larger), larger, sweep.team)
+
+
 def best_index(scores: Tensor) -> Tensor:
     """A long row is cut into parts, which are searched side by side."""
     columns, leading = _columns(scores), scores.shape[:-1]
     width = columns.shape[0]
     parts = max(parts for parts in range(1, 65) if width % parts == 0 and (parts == 1 or width // parts >= 2048))
-    best = row_max(scores.reshape(*leading, parts, width // parts), columns.reshape(parts, -1), of=ranked)
+    cut = scores.reshape(*leading, parts, width // parts), columns.reshape(parts, -1)
+    best = reduce_rows(larger, -math.inf, ranked, *cut, fixed=True, shortcut=_highest_rank)
     best = row_max(best.reshape(*leading, parts)) if parts > 1 else best
     return elementwise(index_in, best, result_type=i32).reshape(leading)
 

@@ -9,6 +9,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.graph import Core, Cursor, Group, Lowering, Node, Size, Tensor, Term, apply, product
 from treadle.lang import (
+    Pointer,
     across_threads,
     await_predecessor,
     barrier,
@@ -21,7 +22,6 @@ from treadle.lang import (
     larger,
     loop,
     pointer,
-    select,
     shared,
     thread_index,
     variable,
@@ -29,7 +29,7 @@ from treadle.lang import (
     zeros,
 )
 from treadle.motifs.checks import count, flag, float_tensor
-from treadle.motifs.choosing.order import ranked
+from treadle.motifs.choosing.order import index_in, ranked
 from treadle.motifs.rows.core import team_for
 
 MOST_COLUMNS = 4096
@@ -37,7 +37,7 @@ MOST_COLUMNS = 4096
 
 @dataclass(frozen=True)
 class Rank:
-    """A block takes a row. Each column counts those that beat it, which is its place in the result."""
+    """A block takes a row."""
 
     logits: Term
     output: str
@@ -59,19 +59,32 @@ class Rank:
                 top.set(larger(top, logit))
         barrier()
         largest, total = across_threads(top.get(), larger), variable(0.0)
-        for column in loop(me, self.columns, self.threads):
-            ahead = variable(zeros(i32, 8))
-            for first in loop(0, padded, 8):
-                ahead += ((ranks + first).load(8) > ranks[column]).to(i32)
-            place = fold(ahead.get())
-            total += select((place < self.k) | (not self.normalise), exp(logits[column] - largest), 0.0)
-            with when(place < self.k):
-                chosen[place] = column
+        (self.by_passes if self.threads == 1 else self.by_counting)(ranks, padded, chosen)
         barrier()
+        for place in loop(me, self.k if self.normalise else self.columns, self.threads):
+            total += exp(logits[chosen[place] if self.normalise else place] - largest)
         whole, row = across_threads(total.get()), pointer(self.output, f32) + block_index().to(i64) * (2 * self.k)
         for place in loop(me, self.k, self.threads):
             row[place] = exp(logits[chosen[place]] - largest) / whole
             row.cast(i32)[self.k + place] = chosen[place]
+
+    def by_counting(self, ranks: Pointer, padded: int, chosen: Pointer) -> None:
+        """Each column counts those that beat it, which is its place in the result."""
+        for column in loop(thread_index(), self.columns, self.threads):
+            ahead = variable(zeros(i32, 8))
+            for first in loop(0, padded, 8):
+                ahead += ((ranks + first).load(8) > ranks[column]).to(i32)
+            with when((place := fold(ahead.get())) < self.k):
+                chosen[place] = column
+
+    def by_passes(self, ranks: Pointer, padded: int, chosen: Pointer) -> None:
+        """One thread does less work by finding the best that is left, k times."""
+        for place in loop(self.k):
+            best = variable(ranks.load(8))
+            for first in loop(8, padded, 8):
+                best.set(larger(best, (ranks + first).load(8)))
+            chosen[place] = column = index_in(fold(best.get(), larger))
+            ranks[column] = -(2**63)
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ def tiled(problem: MatmulProblem) -> list[Offer]:
     depth = depth // problem.span * problem.span
     depth = -(-problem.steps // -(-problem.steps * problem.span // depth)) * problem.span  # Stretches of equal length.
     slots = min(1 << (int(_SECOND_CACHE * target.registers / 16 / (depth * column_bytes))).bit_length() - 1, 512)
+    slots = problem.tokens if problem.tokens == 2 * slots else slots  # A few tokens more would stage it all again.
     if problem.chosen:
         slots = min(slots, max(16, 4 * problem.tokens // problem.matrices))
     slots, length = max(slots, 2) + -slots % tokens, -(-problem.bands // streams)

@@ -5,7 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from treadle.graph import Apply, Arguments, Cursor, Extent, Group, Operand, Store, Term, ceil_div, most, product, walk
+from treadle.graph import (
+    Apply,
+    Arguments,
+    Cursor,
+    Extent,
+    Group,
+    Operand,
+    Store,
+    Term,
+    ceil_div,
+    most,
+    product,
+    same,
+    walk,
+)
 from treadle.lang import Target, Value
 from treadle.motifs.rows.repeats import is_repeating
 from treadle.motifs.rows.schedules import MapRows
@@ -39,7 +53,7 @@ def cpu_map(
     height = ceil_div(chunk, most(width, 1))
     sizes = arguments.variable(rows), arguments.variable(height), arguments.size(width)
     narrow = all(term.dtype.bits <= 16 for term in terms if isinstance(term, Operand))
-    lanes = min(target.lanes * (2 if is_plain and narrow else 1), grain)
+    lanes = min(target.lanes * (2 if is_plain and (narrow or same(rows, 1)) else 1), grain)
     schedule = MapRows(sinks, *sizes, chunk, lanes, results, repeating, streams)
     return schedule, ceil_div(rows, height) * ceil_div(width, chunk)
 

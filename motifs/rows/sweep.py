@@ -107,9 +107,12 @@ class Sweep:
         self._hold_operands()
         for term in walk(self.terms):
             if isinstance(term, Apply) and isinstance(hook := term.hook, Reduce):
-                total = self.reduce(
-                    lambda at: hook.part.value(at, *term.inputs), hook.combine, hook.identity, term.dtype
-                )
+                if hook.shortcut:
+                    total = hook.shortcut(self, *term.inputs)
+                else:
+                    total = self.reduce(
+                        lambda at: hook.part.value(at, *term.inputs), hook.combine, hook.identity, term.dtype
+                    )
                 self.start.totals[id(term)] = total
 
     def _hold_operands(self) -> None:

@@ -111,6 +111,8 @@ class Reduce(Hook):
     part: Map
     combine: Callable[[Any, Any], Any]
     identity: float
+    #: A quicker way to the same total, given the core's sweep of the row and the inputs' terms.
+    shortcut: Callable[..., Value] | None = None
 
     @property
     def name(self) -> str:

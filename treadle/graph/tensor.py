@@ -352,8 +352,9 @@ def positions_along(shape: Shape, axis: int, dtype: DType) -> Tensor:
 
 
 def reduce_rows(
-    combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any, fixed: bool = False
-) -> Tensor:
+    combine: Callable[..., Any], start: float, part: Callable[..., Any], *arguments: Any,
+    fixed: bool = False, shortcut: Callable[..., Any] | None = None,
+) -> Tensor:  # fmt: skip
     """Combines `part(*arguments)` along the last axis, in a fixed order. The axis stays, with extent 1.
 
     Floats are combined in f32, and integers in i64. A `fixed` width is built into the kernel, which is faster.
@@ -365,7 +366,7 @@ def reduce_rows(
     start = start if dtype is f32 else int(max(min(start, 2**63 - 1), -(2**63)))
     if same(int(shape[-1]) if fixed else shape[-1], 0):
         return full((*shape[:-1], 1), start, dtype)
-    return apply(Reduce(motif, combine, start), tensors, (*shape[:-1], 1), dtype)
+    return apply(Reduce(motif, combine, start, shortcut), tensors, (*shape[:-1], 1), dtype)
 
 
 def row_sum(*arguments: Any, of: Callable[..., Any] = identity) -> Tensor:
