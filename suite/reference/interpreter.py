@@ -87,11 +87,13 @@ def interpret(op: Compiled, keywords: Mapping[str, Any], q8_caches: Collection[s
 def from_function(reference: Callable[..., Any], op: Compiled, keywords: Mapping[str, Any]) -> Expected:
     """For an op with a reference of its own. Its f32 arithmetic may cost a few units in the last place."""
     returned = op.graph(target=find_target("sm_80"), **keywords)[1]
-    given = {name: _as_floats(value) for name, value in keywords.items() if name not in ("route", "precision")}
+    given = {name: _as_floats(value) for name, value in keywords.items() if name not in ("route", "precision", "out")}
     results = []
     for values, tensor in zip(map(widened, flatten(reference(**given))), flatten(returned), strict=True):
         noise = 8 * F32_ROUNDING * abs(values) * tensor.dtype.is_float
         results.append((Estimate(values, noise).rounded(tensor.dtype), tensor.dtype))
+    if "out" in keywords:
+        return Expected([], {"out": results[0][0]}, False, False)
     return Expected(results, {}, True, isinstance(returned, tuple | list))
 
 

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,8 @@ from treadle.manifest import Call, read_manifest
 from treadle.manifest.building import plan_all
 from treadle.manifest.index import read_index
 from treadle.manifest.stored_plans import restore_plan
+from treadle.runtime import open_device
+from treadle.suite.judge import WrongResult, judge
 from treadle.targets import find_target
 
 USE_WITHOUT_COMPILER = """
@@ -83,6 +86,72 @@ def test_the_shipped_plans_serve_any_token_count(target):
             sizes = {**first.sizes, **dict.fromkeys(table.any, 1000), "m": tokens}
             call = Call(entry, sizes, first.format, first.dtype)
             assert call.plan(target) in plans
+
+
+MAPS = """version = 1
+
+[ops.into]
+source = "maps.py"
+arguments = { x = { shape = ["m", "k"] }, y = { shape = ["m", "k"] }, z = { shape = ["m", "k"] } }
+build = [{ sizes = { k = 96 } }]
+
+[ops.subtract]
+source = "maps.py"
+reference = "maps.py:in_numpy"
+arguments = { x = { shape = ["m", "k"] }, y = { shape = ["m", "k"] }, out = { shape = ["m", "k"], optional = true } }
+variants.into = { out = true }
+build = [{ sizes = { k = 96 }, variants = ["plain", "into"] }, { sizes = { k = 48 } }]
+
+[ops.pair]
+source = "maps.py"
+arguments = { x = { shape = ["m", 96] }, y = { shape = ["m", 112] } }
+"""
+
+
+@pytest.fixture
+def maps(tmp_path):
+    (tmp_path / "maps.py").write_text(
+        "import treadle\n"
+        "in_numpy = lambda x, y: x - y\n"
+        "subtract = treadle.op(lambda x, y: x - y)\n"
+        "into = treadle.op(lambda x, y, z: subtract(x, y, out=z))\n"
+        "pair = treadle.op(lambda x, y: (x + 1, y + 1))\n"
+    )
+    (tmp_path / "maps.toml").write_text(MAPS)
+    return tmp_path / "maps.toml"
+
+
+def test_maps_that_share_code_keep_their_own_arguments(maps, tmp_path):
+    assert build(maps, "--filter", "into|subtract", "--target", "host", "--out", tmp_path / "out") == 0
+    library = treadle.load_library(tmp_path / "out")
+    for tokens in (1, 7, 3000, 50_000):
+        x = np.arange(tokens * 96, dtype="f").reshape(tokens, 96)
+        y, (z, out) = np.ones_like(x), np.zeros((2, *x.shape), "f")
+        results = library.subtract(x, y), library.into(x, y, z), library.subtract(x, y, out=out)
+        assert all(np.array_equal(result, x - 1) for result in (*results, z, out))
+    with pytest.raises(InputError, match="overlaps"):
+        library.subtract(x, y, out=x)
+    with pytest.raises(InputError, match="simulate the ops, load their manifest"):
+        library.subtract(x, y, device="sim:sm_90")
+    with pytest.raises(InputError, match="subtract-f32-k96, subtract-f32-k96-into, subtract-f32-k48"):
+        library.subtract(x[0], y[0])
+
+
+def test_a_listed_out_is_judged_by_the_reference(maps):
+    call = Call(read_manifest(maps).entries["subtract"], {"m": 3, "k": 96}, None, "f32", "into")
+    judge(call, open_device("cpu"), 0)
+    maps.with_name("wrong.py").write_text("in_numpy = lambda x, y: x + y")
+    maps.write_text(MAPS.replace("maps.py:in_numpy", "wrong.py:in_numpy"))
+    with pytest.raises(WrongResult, match="out"):
+        judge(replace(call, entry=read_manifest(maps).entries["subtract"]), open_device("cpu"), 0)
+
+
+def test_a_plan_between_two_powers_of_two_is_built(maps):
+    """One of the two maps outgrows the caches at 37,450 tokens, and the other at 43,691."""
+    entry, target = read_manifest(maps).entries["pair"], find_target("x86-avx2")
+    plans = plan_all([entry], target).plans
+    found = {Call(entry, {"m": tokens}, None, "f32").plan(target) for tokens in (33_000, 40_000, 60_000)}
+    assert len(found) == 3 and found <= plans.keys()
 
 
 def test_a_call_that_was_not_built_is_refused(bundle):

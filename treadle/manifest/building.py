@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import product
+from dataclasses import dataclass, field, replace
+from itertools import pairwise, product
 
 from treadle.errors import DeviceError, InputError
 from treadle.graph import Plan
@@ -16,8 +16,9 @@ from treadle.manifest.schema import TOKENS, Build
 from treadle.runtime import Device, Schedule, open_device, pool, trace_schedule
 from treadle.targets import Module, find_target
 
-#: Plans change at powers of two. Beyond `_ORDINARY`, a size may be more than an op accepts.
+#: Most plans change at powers of two. Beyond `_ORDINARY`, a size may be more than an op accepts.
 _EVERY_CLASS = sorted({0} | {(1 << bits) + more for bits in range(30) for more in (0, 1)})
+_NEXT_CLASS = dict(pairwise(_EVERY_CLASS))
 _ORDINARY = 4096
 
 
@@ -28,6 +29,8 @@ class Built:
     target: Target
     plans: dict[Plan, Call] = field(default_factory=dict)
     modules: dict[Schedule, Module] = field(default_factory=dict)
+    #: Each combination that was asked for, without its free sizes. Several may share a plan.
+    forms: dict[str, Entry] = field(default_factory=dict)
 
     def trace(self, finished: Callable[[], None] = lambda: None) -> None:
         for schedule in self.schedules:
@@ -61,13 +64,42 @@ def plan_all(entries: Sequence[Entry], target: Target) -> Built:
     built = Built(target)
     for entry in entries:
         for build in entry.table.build or [Build(entry.shapes[0], formats=entry.formats[:1] or None)]:
+            free = [name for name in build.any if name in entry.dimensions and name not in build.sizes]
             for call in _calls(entry, build):
-                try:
-                    built.plans.setdefault(call.plan(target), call)
-                except InputError:
-                    if all(call.sizes.get(name, 0) <= _ORDINARY for name in build.any):
-                        raise
+                built.forms[call.describe(leaving=free)] = entry
+                _plan_every_size(built, call, free)
     return built
+
+
+def _plan_every_size(built: Built, call: Call, free: list[str]) -> None:
+    def plan_at(sizes: dict[str, int]) -> Plan | None:
+        sized = replace(call, sizes={**call.sizes, **sizes})
+        sized = sized if call.entry.table.build else sized.in_whole_blocks()
+        try:
+            built.plans.setdefault(plan := sized.plan(built.target), sized)
+        except InputError:
+            if max(sizes.values(), default=0) <= _ORDINARY:
+                raise
+            return None
+        return plan
+
+    def search(sizes: dict[str, int], name: str, low: int, high: int, ends: tuple[Plan | None, Plan | None]) -> None:
+        """Where the plans at two sizes differ, a third may lie between them, as when two maps outgrow a cache."""
+        if ends[0] is ends[1] or high - low < 2:
+            return
+        middle, known = (low + high) // 2, len(built.plans)
+        plan = plan_at(sizes | {name: middle})
+        # Plans that take turns, by a size's remainder, would otherwise have every size tried.
+        if plan in ends or len(built.plans) > known:
+            search(sizes, name, low, middle, (ends[0], plan))
+            search(sizes, name, middle, high, (plan, ends[1]))
+
+    grid = sorted((dict(zip(free, sizes)) for sizes in product(_EVERY_CLASS, repeat=len(free))), key=_awkwardness)
+    plans = {tuple(sizes.values()): plan_at(sizes) for sizes in grid}
+    for sizes, name in product(grid, free):
+        if (low := sizes[name]) in _NEXT_CLASS:
+            above = sizes | {name: _NEXT_CLASS[low]}
+            search(sizes, name, low, above[name], (plans[*sizes.values()], plans[*above.values()]))
 
 
 def _awkwardness(sizes: dict[str, int]) -> float:
@@ -78,10 +110,7 @@ def _awkwardness(sizes: dict[str, int]) -> float:
 
 
 def _calls(entry: Entry, build: Build) -> Iterator[Call]:
-    free = [name for name in build.any if name in entry.dimensions and name not in build.sizes]
-    classes = sorted((dict(zip(free, sizes)) for sizes in product(_EVERY_CLASS, repeat=len(free))), key=_awkwardness)
+    """Each has only the sizes that are fixed."""
     formats: list[str | None] = [entry.format(name) for name in build.formats or entry.formats]
     for format, dtype, variant in product(formats or [None], build.dtypes or entry.dtypes[:1], build.variants):
-        for sizes in classes:
-            call = Call(entry, {TOKENS: 1, **build.sizes, **sizes}, format, dtype.lower(), variant)
-            yield call if entry.table.build else call.in_whole_blocks()
+        yield Call(entry, {TOKENS: 1, **build.sizes}, format, dtype.lower(), variant)

@@ -23,7 +23,6 @@ from treadle.manifest.index import (
     read_as,
 )
 from treadle.manifest.listing import is_ptx, listing_of
-from treadle.manifest.schema import TOKENS
 from treadle.manifest.stored_plans import store_plan
 from treadle.runtime import pool
 from treadle.targets import Module, compile_all
@@ -56,17 +55,17 @@ class Bundling:
 
     def _describe(self, built: Built) -> StoredTarget:
         target, modules = built.target, built.modules
-        for call in built.plans.values():
-            entry = call.entry
+        # Kernels with the same code share its files, but may give its parameters different names.
+        keys = {schedule: digest(repr((m.key, m.parameters)).encode()) for schedule, m in modules.items()}
+        for form, entry in built.forms.items():
             op = self.index.ops.setdefault(entry.name, StoredOp(entry.positional, entry.defaults, []))
-            fixed = call.describe(leaving={TOKENS, *(name for build in entry.table.build for name in build.any)})
-            op.built += [fixed] * (fixed not in op.built)
+            op.built += [form] * (form not in op.built)
         return StoredTarget(
             target.kind,
             target.llvm,
-            {module.key: self._kernel(target.name, module) for module in modules.values()},
-            [modules[schedule].key for schedule in pool.SCHEDULES if not target.is_gpu],
-            [store_plan(plan, call, lambda schedule: modules[schedule].key) for plan, call in built.plans.items()],
+            {keys[schedule]: self._kernel(target.name, module) for schedule, module in modules.items()},
+            [keys[schedule] for schedule in pool.SCHEDULES if not target.is_gpu],
+            [store_plan(plan, call, keys.__getitem__) for plan, call in built.plans.items()],
         )
 
     def _kernel(self, target: str, module: Module) -> StoredKernel:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.errors import InputError, unknown
 from treadle.lang.types import DTYPES
-from treadle.manifest.schema import ARRAY, KINDS, PLAIN, TOKENS, Argument, Extent, OpTable, Option
+from treadle.manifest.schema import ARRAY, KINDS, OUT, PLAIN, TOKENS, Argument, Extent, OpTable, Option
 from treadle.manifest.sources import load_op, load_reference, weight_formats
 
 CACHE_FORMATS = ("f16", "f32", "bf16", "q8_0")
@@ -123,13 +123,14 @@ class Entry:
         signature = self.signature
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
         for name in [*self.arguments, *variant]:
-            if name not in signature.parameters and not takes_any:
+            if name not in signature.parameters and not takes_any and not (name == OUT and OUT in self.arguments):
                 raise unknown(f"parameter of {self.name}:", name, signature.parameters)
         for name, value in variant.items():
             if name in self.arguments and not (self.arguments[name].optional and isinstance(value, bool)):
                 raise InputError(f"a variant can only switch on an optional argument, as in {name} = true")
+        passed = [*(name for name, argument in self.arguments.items() if not argument.optional), *variant]
         try:
-            signature.bind(**{name: None for name, a in self.arguments.items() if not a.optional} | dict(variant))
+            signature.bind(**{name: None for name in passed if name != OUT})
         except TypeError as error:
             raise InputError(f"arguments: {error}") from None
 

@@ -38,7 +38,7 @@ def load_library(path: str | Path) -> Library:
 
 def _runs_on(stored: StoredTarget, device: Device) -> bool:
     if not device.is_host:
-        return stored.machine == device.target.llvm and not device.name.startswith("sim:")
+        return stored.machine == device.target.llvm
     wanted = {feature.lstrip("+") for feature in stored.machine[2].split(",") if feature}
     own = host_features() | device.target.features | {f.lstrip("+") for f in device.target.llvm[2].split(",")}
     return stored.machine[0] == llvm.get_process_triple() and wanted <= own
@@ -74,6 +74,8 @@ class _Bundle:
 
     def target_for(self, device: Device) -> StoredTarget:
         """Of several that a CPU can run, the one that uses the most features."""
+        if not device.runs_binaries:
+            raise InputError(f"{device} cannot run a bundle's machine code. To simulate the ops, load their manifest.")
         fitting = [stored for stored in self.index.targets.values() if _runs_on(stored, device)]
         if not fitting:
             self._refuse(f"{device} ({device.target.name})")
@@ -108,12 +110,15 @@ class _BundledOp(Compiled):
         if (device, text) not in self._restored:
             own = (plan for plan in stored.plans if (plan.op, plan.signature) == (self.__name__, text))
             self._restored[device, text] = list(map(restore_plan, own))
-        for plan, keys in self._restored[device, text] if aliasing == () else ():
+        if aliasing != ():
+            raise InputError("a bundle's op cannot write to an array that overlaps another argument. Pass a copy.")
+        for plan, keys in self._restored[device, text]:
             if plan.serves(*signature.numbers):
                 self._bundle.load(device, stored, keys)
                 return plan
         given = (f"{x.dtype}{list(x.shape)}" if isinstance(x, Layout) else repr(x) for x in signature.items)
         raise InputError(
             f"the bundle was not built for {', '.join(map('{}={}'.format, signature.keywords, given))}.\n"
-            f"It takes contiguous arrays, as in: {', '.join(self._stored.built)}"
+            f"It takes contiguous arrays, as in: {', '.join(self._stored.built)}. "
+            "For any other call, add its sizes, or its arguments and variant, to the manifest and build again."
         )

@@ -13,6 +13,8 @@ VERSION = 1
 KINDS = ("array", "gain", "weight", "cache", "indices", "destinations")
 #: The dimension that counts tokens, the variant with no options, and the format of a weight that is a plain array.
 TOKENS, PLAIN, ARRAY = "m", "plain", "array"
+#: The argument that every op takes besides its own: the array for its result.
+OUT = "out"
 
 SIZE_LIMIT = 1 << 30
 Count = Annotated[int, Meta(ge=0, lt=SIZE_LIMIT)]
