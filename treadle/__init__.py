@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from treadle.bench.route_maps import route_map
     from treadle.graph import Spec, row_max, row_sum
     from treadle.lang import motif
+    from treadle.loading import load_model
+    from treadle.manifest import load_library, route
     from treadle.motifs.custom_core import row_kernel
     from treadle.motifs.formats import Weight, quantize
     from treadle.motifs.rows import op

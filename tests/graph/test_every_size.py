@@ -8,8 +8,9 @@ import pytest
 
 import treadle
 from treadle import Spec, Weight, ops
+from treadle.graph.cases import Case, Undecided
 from treadle.graph.signature import Signature
-from treadle.graph.sizes import Case, Symbols, Undecided, evaluator, most, text
+from treadle.graph.sizes import Symbols, evaluator, most, text
 
 
 def layers(x, cache, *weights):

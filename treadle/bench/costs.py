@@ -28,8 +28,8 @@ def _arithmetic(chip: Target, formats: Iterable[Any], precision: str | None) -> 
     return INT8 if any(format.block > 1 for format in narrow) else F32
 
 
-def _elements(tensor: Any) -> int:
-    return math.prod(map(example, tensor.shape))
+def elements(shape: Sequence[Any]) -> int:
+    return math.prod(map(example, shape))
 
 
 def _share_used(call: Call, name: str, inputs: Mapping[str, Any]) -> float:
@@ -47,12 +47,12 @@ def _share_used(call: Call, name: str, inputs: Mapping[str, Any]) -> float:
 def operations_of(node: Node, length: int | None = None) -> float:
     """Of a product or an attention. `length` is the keys in use, where an array gives that."""
     if isinstance(node.operation, Matmul):
-        return 2 * _elements(node.output) * example(node.inputs[0].shape[-1])
-    if not isinstance(node.operation, Attention) or not _elements(node.output):
+        return 2 * elements(node.output.shape) * example(node.inputs[0].shape[-1])
+    if not isinstance(node.operation, Attention) or not elements(node.output.shape):
         return 0
     length = example(node.extras["length"]) if length is None else length
     seen = length - np.arange(example(node.inputs[0].shape[1])) * node.operation.causal
-    return 4 * _elements(node.output) * float(seen.clip(0, example(node.extras.get("window", length))).mean())
+    return 4 * elements(node.output.shape) * float(seen.clip(0, example(node.extras.get("window", length))).mean())
 
 
 def arithmetic_of(chip: Target, nodes: Sequence[Node]) -> str:
@@ -69,7 +69,7 @@ def cost_of_call(call: Call, inputs: Mapping[str, Any], chip: Target) -> Cost:
     moved = sum(value.nbytes * _share_used(call, name, inputs) for name, value in inputs.items())
     length = int(np.max(inputs["length"])) if "length" in inputs else None
     operations = float(sum(operations_of(node, length) for node in graph.nodes))
-    written = sum(_elements(tensor) * tensor.dtype.size for tensor in results)
+    written = sum(elements(tensor.shape) * tensor.dtype.size for tensor in results)
     return Cost(moved + written, operations, arithmetic_of(chip, graph.nodes))
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.bench.costs import arithmetic_of, operations_of
+from treadle.bench.costs import arithmetic_of, elements, operations_of
 from treadle.bench.report import Cost
 from treadle.graph import Node, Tensor, example
 from treadle.graph.lowering import Launch, Prepared
@@ -21,10 +21,6 @@ from treadle.motifs.rows.publish import Publish
 Largest = Callable[[Tensor], int | None]
 
 
-def _count(shape: Sequence[Any]) -> int:
-    return math.prod(map(example, shape))
-
-
 def _length(node: Node, largest: Largest) -> int | None:
     if not isinstance(node.operation, Attention):
         return None
@@ -35,7 +31,7 @@ def _length(node: Node, largest: Largest) -> int | None:
 
 def _share_of_weight(node: Node) -> float:
     """For experts, the share that evenly spread choices touch."""
-    operation, rows = node.operation, _count(node.output.shape[:-1])
+    operation, rows = node.operation, elements(node.output.shape[:-1])
     if isinstance(operation, GetRows):
         return min(rows / max(node.extras["table"].shape[0], 1), 1)
     if isinstance(operation, Matmul) and len(operation.shape) == 3 and not operation.batched:
@@ -47,7 +43,7 @@ def _share_of_input(node: Node, place: int, largest: Largest) -> float:
     operation, shape = node.operation, node.inputs[place].shape
     if isinstance(operation, Publish | Gather) and place == 0:
         rows = node.output.shape[: operation.leading if isinstance(operation, Gather) else 1]
-        return min(_count(rows) / max(example(shape[0]), 1), 1)
+        return min(elements(rows) / max(example(shape[0]), 1), 1)
     if (length := _length(node, largest)) is not None and place in (1, 2):
         reach = example(node.extras.get("window", length)) + example(node.inputs[0].shape[1]) - 1
         return min(length, reach) / max(example(shape[1]), 1)
@@ -64,19 +60,19 @@ def _bytes_of(thing: Any, nodes: Sequence[Node], largest: Largest) -> float:
     if not isinstance(thing, Source):
         return 0
     views = {
-        tensor.key: _count([extent for extent, stride in zip(tensor.shape, tensor.strides) if example(stride)])
+        tensor.key: elements([extent for extent, stride in zip(tensor.shape, tensor.strides) if example(stride)])
         * _share_of_input(node, place, largest)
         for node in nodes
         for place, tensor in enumerate(node.inputs)
         if tensor.source is thing
     }
-    return min(sum(views.values()) if views else math.inf, _count(thing.shape)) * thing.dtype.size
+    return min(sum(views.values()) if views else math.inf, elements(thing.shape)) * thing.dtype.size
 
 
 def cost_of_launch(launch: Launch, chip: Target, largest: Largest) -> Cost:
     """Each thing that it has the address of counts once. A core's operations go to the launch labelled with it."""
     nodes = [node for group in launch.groups for node in group.nodes]
-    things = {value[0] for value in launch.arguments.values() if isinstance(value, tuple)}
+    things = set(launch.things)
     kind = {"matmul": Matmul, "attention": Attention}.get(launch.label.partition(" ")[0])
     cores = [node for node in nodes if kind and isinstance(node.operation, kind)]
     return Cost(

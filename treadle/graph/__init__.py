@@ -8,7 +8,7 @@ from treadle.graph.nodes import IndexCheck, Node, Resident, current_graph
 from treadle.graph.operations import Core, Hook, Map, Reduce, Store
 from treadle.graph.plan import Plan
 from treadle.graph.signature import Spec
-from treadle.graph.sizes import Extent, Size, ceil_div, example, least, most, product, round_up, same, size_class
+from treadle.graph.sizes import Extent, Size, ceil_div, example, least, most, product, same, size_class
 from treadle.graph.tensor import (
     Tensor,
     apply,

@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from treadle.errors import unknown
+from treadle.graph.alternatives import add_for_every_size
 from treadle.graph.fusion import fuse
 from treadle.graph.lowering import Fault, Launch, Lowering, Prepared, RowLowering
 from treadle.graph.nodes import Graph, Source, check_indices
-from treadle.graph.sizes import Size, evaluator, example, product, text
+from treadle.graph.sizes import Size, evaluator, example, guard_test, product, text
 from treadle.graph.tensor import Tensor
 from treadle.lang import DType
 from treadle.runtime import Device, Function, Schedule
@@ -75,7 +76,7 @@ class Plan:
 
     @cached_property
     def serves(self) -> Callable[..., bool]:
-        return evaluator(self.symbols, " and ".join(self.guards) or "True")
+        return guard_test(self.symbols, self.guards)
 
     @cached_property
     def evaluate(self) -> Callable[..., list[int]]:
@@ -122,7 +123,7 @@ class Planner:
         whole = {t.source for t in self.results if graph.any_order and t.key == Tensor.of(t.source).key}
         lowering = Lowering(graph, groups, self.lower_rows, whole.difference(*(group.reads for group in groups)))
         if self.every_size:
-            plan.choices = lowering.add_for_every_size(groups)
+            plan.choices = add_for_every_size(lowering, groups)
         else:
             lowering.add(groups)
         plan.routes = lowering.routes

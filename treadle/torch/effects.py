@@ -10,7 +10,7 @@ import torch
 
 from treadle.errors import InputError
 from treadle.graph import Compiled, Resident, Spec, Tensor
-from treadle.graph.sizes import evaluator, text
+from treadle.graph.sizes import evaluator, guard_test, text
 from treadle.motifs.rows import op
 from treadle.targets import find_target
 from treadle.torch.forms import element_type, unflatten
@@ -112,5 +112,5 @@ class FlatOp:
             [getattr(torch, tensor.dtype.numpy_name) for tensor in new],
             expression,
             evaluator(symbols, expression),
-            evaluator(symbols, " and ".join(graph.symbols.guards) or "True"),
+            guard_test(symbols, graph.symbols.guards),
         )
