@@ -53,6 +53,12 @@ def test_pointwise():
     assert run("pointwise", x=x, a=x, b=x, bias=x.copy(), mask=x > 0)["results"][3].tolist() == [-1, 2, 10, 15]
 
 
+def test_pytorch():
+    pytest.importorskip("torch")
+    layers = run("pytorch")["model"]
+    assert [type(layer).__name__ for layer in layers] == ["QuantizedLinear", "SiLU", "Linear"]
+
+
 def test_routes():
     assert run("routes")["route"].family == "skinny"
 
