@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from oracle import assert_close, normal, rms_norm
 
 import treadle
 from treadle import Spec, ops
+from treadle.graph import row_sum
 
 
 def test_several_writes_in_place_are_one_kernel(kind_of_device):
@@ -71,3 +73,24 @@ def test_the_norms_and_ropes_of_q_and_k_share_a_launch(kind_of_device):
     np.testing.assert_allclose(cache, expected_cache, atol=2e-6, rtol=0)
     specs = [Spec(array.shape, array.dtype) for array in (q, k, cache, positions)]
     assert len(treadle.op(heads).plan(*specs, target="sm_90").launches) == 1
+
+
+def test_a_column_as_long_as_a_row_does_not_join_the_rows_sums(kind_of_device):
+    @treadle.op
+    def both(x, column):
+        return row_sum(x.reshape(8, 8)), column.reshape(8, 1) * 2
+
+    x, column = np.arange(64, dtype="f4"), np.arange(8, dtype="f4")
+    sums, doubled = both(x, column, device=kind_of_device)
+    np.testing.assert_array_equal([sums[:, 0], doubled[:, 0]], [x.reshape(8, 8).sum(1), 2 * column])
+
+
+def test_a_map_joins_the_norm_before_it(kind_of_device):
+    @treadle.op
+    def both(x, y):
+        normalised = ops.rms_norm(x)
+        return normalised, normalised * y
+
+    x, y = normal(6, 40), np.asfortranarray(normal(6, 40, seed=1))
+    assert_close(both(x, y, device=kind_of_device), [rms_norm(x), rms_norm(x) * y])
+    assert [schedule.name for schedule in both.plan(x, y).schedules] == ["reduce"]

@@ -2,7 +2,7 @@
 
 A forward pass gives each core the hooks that can finish its results where they are made. A backward pass
 moves each remaining hook into the first group that reads it, or else starts a group of hooks alone.
-Last, groups of hooks alone that cover one shape are merged.
+Last, groups of hooks alone that cover one shape are merged. Only the first of them may hold a reduction.
 """
 
 from __future__ import annotations
@@ -160,6 +160,8 @@ class _Fuser:
         nodes = [*earlier.inlined, *group.inlined]
         shapes = {tuple(map(text, part.nodes[-1].output.shape)) for part in (group, earlier)}
         if len(shapes) > 1 or any(node.output.reduced is not None for node in group.inlined):
+            return False
+        if earlier.nodes[-1].output.reduced is not None:  # Its shape is that of the totals, and not of its rows.
             return False
         if any(node.output.reduced is not None for node in nodes) and any(node.operation.writes for node in nodes):
             return False
