@@ -3,6 +3,7 @@ import pytest
 
 import treadle
 from treadle import ops
+from treadle.graph import elementwise
 from treadle.runtime import device as devices
 from treadle.runtime import recall
 from treadle.runtime.cpu import Cpu
@@ -45,3 +46,27 @@ def test_a_users_motif_is_always_traced(traces):
     traces(lambda x: scaled(x), 2 * X)
     settings["gain"] = 3.0
     assert traces(lambda x: scaled(x), 3 * X) == 1
+
+
+def test_a_folder_whose_name_starts_like_the_packages_is_a_users(traces):
+    names = {"__name__": "extras"}
+    exec(compile("def scaled(x): return x * gain", f"{treadle.__path__[0]}_extras/scaled.py", "exec"), names)
+    for names["gain"] in (2.0, 3.0):
+        assert traces(lambda x: treadle.motif(names["scaled"])(x), names["gain"] * X) > 0
+
+
+def test_a_users_kind_of_tuple_is_always_traced(traces):
+    class Gain(tuple):
+        __name__ = "gain"
+
+        def __call__(self, x):
+            return x * gain
+
+    for gain in (2.0, 3.0):
+        assert traces(lambda x: elementwise(Gain(), x), gain * X) > 0
+
+
+def test_own_functions_on_one_line_are_told_apart(traces):
+    doubled, tripled = eval(compile("lambda x: x * 2, lambda x: x * 3", recall.__file__, "eval"))
+    traces(lambda x: elementwise(doubled, x), 2 * X)
+    assert traces(lambda x: elementwise(tripled, x), 3 * X) == 1

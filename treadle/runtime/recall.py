@@ -20,7 +20,7 @@ from treadle.lang import Kernel, Target
 from treadle.targets import Module, compile_all, store
 from treadle.targets.compiler import PIPELINE
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 is_recalling = ContextVar("is_recalling", default=False)
 
 
@@ -58,13 +58,14 @@ def _describe(thing: Any, seen: dict[int, tuple[Any, str]]) -> str:
 
 
 def _parts(thing: Any) -> tuple[str, Sequence[Any]]:
-    if isinstance(thing, tuple | list | Mapping):
-        return type(thing).__name__, list(thing.items() if isinstance(thing, Mapping) else thing)
     named = thing if isinstance(thing, FunctionType | BuiltinFunctionType | type) else type(thing)
     name = f"{named.__module__}.{named.__qualname__}"
+    if isinstance(thing, tuple | list | Mapping) and name.startswith(("builtins.", "treadle.")):
+        return name, list(thing.items() if isinstance(thing, Mapping) else thing)
     if isinstance(thing, FunctionType) and thing.__code__.co_filename.startswith(_PACKAGE):
         cells = [cell.cell_contents for cell in thing.__closure__ or ()]
-        return name, [thing.__code__.co_firstlineno, thing.__code__.co_code.hex(), thing.__defaults__, *cells]
+        places = repr(list(thing.__code__.co_positions()))  # Lambdas on one line may differ in nothing else here.
+        return name, [places, thing.__code__.co_code.hex(), thing.__defaults__, thing.__kwdefaults__, *cells]
     if (named is thing and name.startswith(("_operator.", "builtins."))) or type(thing).__name__ == "ufunc":
         return f"{name} {thing.__name__}", []
     if name.startswith("treadle.") and not isinstance(thing, FunctionType):
