@@ -37,7 +37,7 @@ def _repeating(arguments: Arguments, terms: list[Term], lanes: int) -> tuple[Ope
         return [tuple(arguments.values.get(str(size), size) for size in axis) for axis in term.columns]
 
     narrow = (term for term in terms if isinstance(term, Operand) and term.grain < lanes)
-    return tuple(term for term in narrow if is_repeating(axes(term)))[:8]  # type: ignore[arg-type]
+    return tuple(term for term in narrow if is_repeating(axes(term)))[:8]
 
 
 def cpu_map(

@@ -13,6 +13,7 @@ from treadle.lang import (
     as_value,
     await_predecessor,
     block_index,
+    borrowed_shared,
     i32,
     i64,
     loop,
@@ -82,10 +83,11 @@ class MapRows(RowKernel):
         rows = band, smaller(band + height, parameter(self.rows))
         for row, start, stop in self.pieces(*rows, first, smaller(first + self.chunk, width)):
             whole = stop - stop % lanes
-            laid = {id(t): laid_out(t, row, start, stop, self.chunk, lanes) for t in self.repeating_in_sinks()}
-            for column in loop(start, whole, lanes):
-                seen = {key: take() for key, take in laid.items()}
-                Cursor(row, column, lanes, self.results, seen=seen).run(self.sinks)
+            with borrowed_shared():  # Maps that share a launch share this scratch too.
+                laid = {id(t): laid_out(t, row, start, stop, self.chunk, lanes) for t in self.repeating_in_sinks()}
+                for column in loop(start, whole, lanes):
+                    seen = {key: take() for key, take in laid.items()}
+                    Cursor(row, column, lanes, self.results, seen=seen).run(self.sinks)
             if lanes > 1 and (isinstance(self.width, str) or self.width % lanes):
                 for column in loop(whole, stop):
                     Cursor(row, column, 1, self.results).run(self.sinks)
