@@ -39,8 +39,11 @@ def shaped(value: Any, name: str, shape: tuple[Any, ...], exactly: bool = False)
 
 def number(value: Any, name: str, low: float = -math.inf) -> float:
     """A finite number that is at least `low`."""
-    given = int(value) if isinstance(value, Symbolic) else value
-    if not isinstance(given, Real) or not abs(given) <= sys.float_info.max or float(given) < low:
+    # NumPy would round the bound to a narrow float's own type, in which it is infinite.
+    given: Any = float(value) if isinstance(value, np.floating) else value
+    given = int(given) if isinstance(given, Symbolic) else given
+    is_real = isinstance(given, Real)
+    if not (is_real and abs(given) <= sys.float_info.max and given >= low):
         raise InputError(f"{name} must be a finite number{f' of at least {low}' * (low > -math.inf)}, not {value!r}")
     return float(given)
 

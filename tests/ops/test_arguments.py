@@ -10,6 +10,7 @@ from oracle import COARSE, assert_close, attention, normal, rms_norm, rope, wide
 
 import treadle
 from treadle import InputError, ops
+from treadle.motifs.checks import number
 from treadle.runtime import Program
 
 X, Q, KV = normal(3, 32), normal(3, 2, 32), normal(5, 1, 32)
@@ -266,3 +267,10 @@ def test_a_bad_index_on_the_device_touches_nothing_and_raises(kind_of_device):
             treadle.synchronize()
         treadle.synchronize()
     assert not cache.numpy().any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_narrow_numpy_number_is_checked_in_full_width():
+    assert number(np.float32(0.5), "eps") == 0.5
+    with pytest.raises(treadle.TreadleError, match="eps must be a finite number"):
+        number(np.float32("inf"), "eps")
