@@ -127,3 +127,15 @@ def test_the_pipelined_schedule(kind_of_device, monkeypatch, dtype, size, window
     assert_close(found, oracle.attention(q, k, v, **options), tolerance)
     plan = ops.attention.plan(q, k, v, **options, splits=1, target="sm_90", route="tiled")
     assert [type(schedule) for schedule in plan.schedules] == [PipelinedAttention]
+
+
+def test_pipelined_splits_of_a_batch_whose_first_steps_start_before_key_0(sm_90, monkeypatch):
+    monkeypatch.setattr(routes, "PIPELINED_ROWS", 0)
+    q, (k, v), lengths = normal(3, 20, 2, 24), normal(2, 3, 1030, 1, 24, dtype=np.float16), np.array([131, 0, 7])
+    for sequence, length in enumerate(lengths):
+        k[sequence, length:] = v[sequence, length:] = np.nan
+    options = {"causal": True, "window": 100, "mask": normal(20, 1030) > -0.5}
+    expected = [oracle.attention(*parts, length=n, **options) for *parts, n in zip(q, k, v, lengths)]
+    options |= {"length": lengths, "splits": 2, "route": "tiled"}
+    assert_close(ops.attention(q, k, v, **options, device=sm_90), expected, F16)
+    assert type(ops.attention.plan(q, k, v, **options, target="sm_90").schedules[0]) is PipelinedAttention

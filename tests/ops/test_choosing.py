@@ -19,6 +19,17 @@ def test_the_first_of_equals_wins_and_a_nan_never_does(device):
     assert ops.top_k(logits, 2, device=device)[1].tolist() == [[1, 2], [2, 1], [0, 1], [0, 1], [0, 1]]
 
 
+@pytest.mark.parametrize("width", [100, 4098])
+def test_ties_and_nans_in_rows_of_several_rounds(kind_of_device, width):
+    kinds = np.float32([np.nan, -np.inf, -1, 0, np.inf])
+    logits = np.stack([np.random.default_rng(count).choice(kinds[:count], width) for count in range(1, 6)])
+    logits[:, : width // 2 + 1] = np.nan
+    order = np.argsort(-logits, kind="stable")
+    np.testing.assert_array_equal(ops.argmax(logits, device=kind_of_device), order[:, 0])
+    if width == 100:
+        np.testing.assert_array_equal(ops.top_k(logits, 60, device=kind_of_device)[1], order[:, :60])
+
+
 @pytest.mark.parametrize(("width", "k", "normalise"), [(6, 6, True), (130, 8, False)])
 def test_top_k(kind_of_device, width, k, normalise):
     logits = normal(5, width) * 3 + 200

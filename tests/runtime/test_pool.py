@@ -1,0 +1,44 @@
+"""The CPU's workers: how many there are, what they do when idle, and who takes a late one's blocks."""
+
+import threading
+import time
+
+import numpy as np
+import pytest
+
+from treadle import ops
+from treadle.runtime import cpu, pool
+from treadle.targets import usable_cores
+
+X = np.arange(1 << 19, dtype=np.float32)
+
+
+@pytest.fixture
+def four_workers(monkeypatch):
+    monkeypatch.setattr(cpu, "thread_count", lambda: 4)
+    return cpu.Cpu()
+
+
+def test_asking_for_more_threads_than_cores_gives_one_for_each_core(monkeypatch):
+    monkeypatch.setenv("TREADLE_THREADS", str(8 * usable_cores()))
+    assert cpu.Cpu().target.processors == usable_cores()
+
+
+def test_idle_workers_sleep_and_wake_for_the_next_call(four_workers):
+    for amount in (1, 2):
+        np.testing.assert_array_equal(ops.pointwise("add", X, amount, device=four_workers), X + amount)
+        for _ in range(6000):
+            if four_workers.workers()._asleep == 3:
+                break
+            time.sleep(0.01)
+        assert four_workers.workers()._asleep == 3
+
+
+def test_the_blocks_of_workers_that_never_come_are_taken_by_the_others(four_workers, monkeypatch):
+    monkeypatch.setattr(pool.Pool, "_serve", lambda *_: None)
+    out = np.zeros_like(X)
+    caller = threading.Thread(target=lambda: ops.pointwise("add", X, 1, out=out, device=four_workers), daemon=True)
+    caller.start()
+    caller.join(60)
+    assert not caller.is_alive()
+    np.testing.assert_array_equal(out, X + 1)
