@@ -23,7 +23,7 @@ import treadle
 from treadle import Array, ops
 from treadle.graph import BoundCall
 from treadle.runtime import Device, open_device
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 from treadle.runtime.timing import interleaved_seconds
 
 IMAGES, CHANNELS = (64, 256, 56, 56), (1, 256, 1, 1)

@@ -24,7 +24,7 @@ from treadle.motifs.attention.core import Attention
 from treadle.motifs.rows import op as make_op
 from treadle.motifs.rows.publish import PublishQ8
 from treadle.runtime import Device
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 from treadle.suite.judge import Verdict, WrongResult, compare
 from treadle.suite.reference import Expected, choosing, flatten, from_function, interpret, q8_as_floats
 from treadle.suite.stages import Stage, Stages

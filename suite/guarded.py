@@ -12,7 +12,8 @@ import numpy as np
 
 from treadle.lang import DType, u8
 from treadle.runtime import Device
-from treadle.runtime.arrays import Library, dense_strides, dtype_of
+from treadle.runtime.arrays import dense_strides, dtype_of
+from treadle.runtime.libraries import Library
 
 LAYOUTS = ("dense", "padded", "spaced", "unaligned")
 POISON = 0xFF

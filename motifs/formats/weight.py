@@ -19,7 +19,7 @@ from treadle.motifs.formats import codec
 from treadle.motifs.formats.description import Format, Quantised, find_format
 from treadle.motifs.formats.packing import Measure, Pack, Packed
 from treadle.runtime import Buffer, Device, Schedule, Step
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 
 
 class Weight(Resident):

@@ -12,7 +12,7 @@ from treadle.graph import Compiled, Core, Node, Resident, Tensor, example
 from treadle.graph.nodes import Source
 from treadle.lang import DType
 from treadle.motifs.formats import Weight
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 from treadle.suite.reference.cores import CORES, by_trials, decoded
 from treadle.suite.reference.estimate import F32_ROUNDING, Estimate, q8_as_floats, widened
 from treadle.suite.reference.hooks import HOOKS, through

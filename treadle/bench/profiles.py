@@ -23,7 +23,7 @@ from treadle.graph.signature import Signature
 from treadle.lang import Target
 from treadle.motifs.rows.core import lower_rows
 from treadle.runtime import Array, Device
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 from treadle.runtime.timing import seconds_of_each, typical
 
 _ROUNDS = 7

@@ -17,7 +17,7 @@ from treadle.graph.plan import Place, Plan
 from treadle.graph.signature import Layout, Listed
 from treadle.graph.views import overlaps_itself
 from treadle.runtime import Array, Buffer, Device, Program, Step, open_device
-from treadle.runtime.arrays import NUMPY, OWN, Library, host_view, library_of
+from treadle.runtime.libraries import NUMPY, OWN, Library, host_view, library_of
 
 _MOST_BLOCKS = 2**31 - 1
 

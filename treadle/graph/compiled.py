@@ -20,7 +20,8 @@ from treadle.graph.signature import Layout, Listed, Signature, hashable, leaves,
 from treadle.graph.tensor import Tensor, apply, as_tensor
 from treadle.lang import Target
 from treadle.runtime import Device, open_device
-from treadle.runtime.arrays import dense_strides, library_of
+from treadle.runtime.arrays import dense_strides
+from treadle.runtime.libraries import library_of
 from treadle.targets import find_target
 
 _BINDINGS_KEPT = 256

@@ -13,7 +13,7 @@ from treadle.graph.signature import Layout, is_nested, leaves
 from treadle.graph.sizes import example
 from treadle.graph.tensor import Tensor
 from treadle.runtime import Device, open_device
-from treadle.runtime.arrays import library_of
+from treadle.runtime.libraries import library_of
 
 
 def locate(array: Any) -> tuple[int, Layout]:

@@ -12,7 +12,8 @@ from treadle.errors import InputError
 from treadle.graph.nodes import Graph, Resident, Source
 from treadle.graph.tensor import Tensor, numbers_as_array
 from treadle.lang import DType
-from treadle.runtime.arrays import dense_strides, dtype_of, library_of
+from treadle.runtime.arrays import dense_strides, dtype_of
+from treadle.runtime.libraries import library_of
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from treadle.lang import DType, Value, as_value, f32, f64, i64, larger, pointer,
 from treadle.lang.tracing import mistake
 from treadle.lang.types import promote
 from treadle.lang.value import agree
-from treadle.runtime.arrays import dense_strides, dtype_of, library_of
+from treadle.runtime.arrays import dense_strides, dtype_of
+from treadle.runtime.libraries import library_of
 from treadle.targets import find_target
 
 

@@ -22,7 +22,8 @@ from treadle.motifs.pointwise import apply_mode
 from treadle.motifs.pointwise.applying import as_operand, computed_as, rounded
 from treadle.motifs.rows import op
 from treadle.runtime import Device, open_device
-from treadle.runtime.arrays import dense_strides, library_of
+from treadle.runtime.arrays import dense_strides
+from treadle.runtime.libraries import library_of
 
 
 @dataclass(frozen=True)

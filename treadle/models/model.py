@@ -22,7 +22,7 @@ from treadle.motifs.checks import count, number
 from treadle.motifs.formats import Weight
 from treadle.motifs.formats.legacy import Q8_0
 from treadle.runtime import Device, best_device, open_device
-from treadle.runtime.arrays import host_view
+from treadle.runtime.libraries import host_view
 
 CACHES = {"f16": f16, "bf16": bf16, "f32": f32, "q8_0": u8}
 

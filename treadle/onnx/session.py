@@ -21,7 +21,7 @@ from treadle.onnx.operators.grouped_query import WrongExample
 from treadle.onnx.program import Program
 from treadle.onnx.values import CARRIERS, Value, carried, sizes_array
 from treadle.runtime import best_device, open_device
-from treadle.runtime.arrays import host_view, library_of
+from treadle.runtime.libraries import host_view, library_of
 
 
 class Session:
