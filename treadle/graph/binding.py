@@ -81,7 +81,7 @@ class Binding:
                 raise InputError(
                     f"an array that is written overlaps itself: its strides are {list(layouts[slot].strides)}"
                 )
-        self._libraries = list(map(library_for, arrays))
+        self._libraries, self._last_apart = list(map(library_for, arrays)), list[int]()
         self.layouts, self.spans = layouts, [layout.span for layout in layouts]
         here = [slot for slot in range(self._arguments) if slot not in self.moved and type(arrays[slot]) is not Listed]
         #: The argument whose library makes the results, and whose stream they are computed on.
@@ -140,6 +140,8 @@ class Binding:
 
     def aliasing(self, addresses: list[int]) -> Aliasing:
         """How the arrays that are written share memory with the others."""
+        if addresses == self._last_apart:  # A model's caches make thousands of pairs.
+            return ()
         twins: dict[int, int] = {}
         for slot in self.written:
             start, end = addresses[slot] + self.spans[slot][0], addresses[slot] + self.spans[slot][1]
@@ -149,7 +151,10 @@ class Binding:
                     if not alike or max(slot, other) >= self._arguments:
                         return None
                     twins[slot] = twins[other] = min(twins.get(slot, slot), other)
-        return tuple((slot, first) for slot, first in twins.items() if slot != first) if twins else ()
+        if not twins:
+            self._last_apart = addresses.copy()
+            return ()
+        return tuple((slot, first) for slot, first in twins.items() if slot != first)
 
     def add_captured(self, arrays: list[Any], addresses: list[int], kept: list[Any]) -> None:
         for array, expected in zip(self.loose, self.forms):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,20 +62,22 @@ class Batch:
             )
         self.memory = [Array.empty(shape, cache[0], device) for _ in range(2 * config.layers)]
         self.state = Array.empty((5, sequences), "i64", device)
+        # Freeing a GPU's memory waits for all its work, so every chunk of every prompt goes to the same place.
+        self._chunk = Array.empty((4, chunk_size(device.target.is_gpu)), "i64", device)
         self._decodes: dict[tuple[int, Sampling], BoundCall] = {}
 
     def read(self, sequence: int, tokens: np.ndarray, wanted: str) -> Iterator[Any]:
         """Reads a prompt into a sequence's cache, and yields each chunk's result."""
-        size = chunk_size(self.device.target.is_gpu)
+        size = self._chunk.shape[1]
         for start in range(0, len(tokens), size):
             positions = np.arange(start, end := min(start + size, len(tokens)))
             chunk = np.stack(
                 [tokens[start:end], positions, positions + sequence * self.capacity, np.full(end - start, end)]
             )
             result = "nothing" if wanted == "last" and end < len(tokens) else wanted
-            yield self._run(
-                self.steps.read, Array.of(chunk, self.device), self.memory, sequence, self.visible(end), result
-            )
+            self.device.write(self._chunk.buffer.address, chunk.astype(np.int64))
+            placed = replace(self._chunk, shape=chunk.shape)
+            yield self._run(self.steps.read, placed, self.memory, sequence, self.visible(end), result)
 
     def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         with recalling():
