@@ -85,3 +85,11 @@ def test_a_bound_call_sees_what_its_arrays_hold_now():
     x += 3
     ops.matmul(normal(70, 256), W)
     assert_close(bound(), rms_norm(x))
+
+
+def test_a_call_whose_arrays_lay_apart_notices_when_they_come_to_overlap():
+    memory, negate = np.arange(200, dtype=np.float32), treadle.compile(ops.unary)
+    for _ in range(2):
+        negate("neg", memory[:96], out=memory[100:196])
+    negate("neg", memory[:96], out=memory[4:100])
+    np.testing.assert_array_equal(memory[4:100], -np.arange(96))
