@@ -151,6 +151,7 @@ def ensure(name: str, recipe: str, folder: Path) -> Path:
     """The model's file in a folder, written if it is not there."""
     path = folder / f"{name}-{recipe.lower()}.gguf"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         write(MODELS[name], recipe, path)
     return path
 

@@ -11,7 +11,6 @@ from treadle.routing import Offer, Refusal
 
 #: A task streams about this many bytes of weights; staged weights and a task's activations fill this much cache.
 _TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 256 << 10
-_WORTH_STREAMING = 256 << 10
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
@@ -45,8 +44,8 @@ def _seconds(problem: MatmulProblem, tiling: CpuTiling) -> float:
 
 def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
     streams, tokens = _register_tile(problem, most_tokens)
-    if tokens == 1 and problem.weight_bytes >= _WORTH_STREAMING and not problem.plain:
-        streams = max(streams, 4)  # A core reads faster from more streams, up to about this many.
+    if tokens == 1:  # A long tile of each stream holds many values, and too many would spill.
+        streams = min(streams, max(2 * problem.target.registers * problem.target.lanes // problem.span, 1))
     band_bytes = problem.weight_bytes / problem.bands
     balanced = problem.bands // (8 * problem.target.processors * streams)
     bands = max(

@@ -36,6 +36,11 @@ _EARLY_BLOCKS = 8
 _PIECE = 128
 
 
+def _is_shared(term: Operand) -> bool:
+    """Many rows read the same values, as with a gain."""
+    return any(step == 0 for _, step in term.rows)
+
+
 class RowKernel:
     """Its work is a function of a block's number, so that several can share a launch."""
 
@@ -159,7 +164,9 @@ class MapRuns(RowKernel):
     def anticipate(self, block: Value) -> None:
         is_deep, _, first = self.place(block)
         for term in operands_read(self.sinks):
-            with when(thread_index() % max(128 // (self.runs.lanes * term.dtype.size), 1) == 0):
+            # Requests for one line queue up, so only the first block asks for what rows share.
+            is_mine = self.runs.per_row is None or not _is_shared(term) or block == 0
+            with when((thread_index() % max(128 // (self.runs.lanes * term.dtype.size), 1) == 0) & is_mine):
                 for turn in range(self.depth):
                     with when(is_deep if turn else first < self.size(self.runs.count)):
                         at = self.cursor(self.runs, first + turn * self.threads)
@@ -225,8 +232,7 @@ class ReduceRows(RowKernel):
     def anticipate(self, block: Value) -> None:
         row = block.to(i64) * parameter(self.height) + thread_index() // self.team
         for term in operands_read(self.sinks + self.row_sinks):
-            is_shared = not any(step for _, step in term.rows)  # One block asks for a gain.
-            with when(row < (1 if is_shared else parameter(self.rows))):
+            with when(row < (1 if _is_shared(term) else parameter(self.rows))):
                 prefetch_row([term], row, dimension(self.width), self.team)
 
     def work(self, block: Value) -> None:
