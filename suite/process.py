@@ -15,18 +15,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from tempfile import TemporaryFile
-from typing import IO, Generic, NoReturn, TypeVar
+from typing import IO, NoReturn
 
 from treadle.suite.strays import LIBC, die_with_parent, no_strays
-
-Result = TypeVar("Result")
 
 KEPT_BYTES = 32 * 1024  # of each end of the output
 _STACK_DUMP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Ending(Generic[Result]):
+class Ending[Result]:
     """`result` is what the function returned, or None if it did not: then `fault` says why."""
 
     result: Result | None
@@ -58,7 +56,7 @@ class _Output:
         return (self.kept[:KEPT_BYTES] + gap + self.kept[KEPT_BYTES:]).decode(errors="replace")
 
 
-def call_forked(function: Callable[[], Result], timeout: float) -> Ending[Result]:
+def call_forked[Result](function: Callable[[], Result], timeout: float) -> Ending[Result]:
     """Nothing that `function` starts outlives this call. Its result must pickle, and must not be None."""
     reader, writer = os.pipe()
     with open(reader, "rb", buffering=0) as pipe, TemporaryFile() as answer, TemporaryFile() as stack:

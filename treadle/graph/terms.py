@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from treadle.lang import (
     DType,
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 #: A number, or the name of the kernel parameter that holds it.
 Dimension = int | str
-Step = TypeVar("Step")
 
 
 def dimension(size: Dimension) -> Any:
@@ -110,7 +109,7 @@ class Term:
         raise NotImplementedError
 
 
-def inputs_first(roots: Iterable[Step], inputs: Callable[[Step], Iterable[Step]]) -> Iterator[Step]:
+def inputs_first[Step](roots: Iterable[Step], inputs: Callable[[Step], Iterable[Step]]) -> Iterator[Step]:
     """Every step once, each after its inputs. It does not recurse, so a chain may be of any length."""
     seen, pending = set(), [(root, False) for root in roots][::-1]
     while pending:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -21,7 +21,6 @@ Count = Annotated[int, Meta(ge=0, lt=SIZE_LIMIT)]
 #: A number, a dimension's name, or a list of those, which stands for their product.
 Extent = Count | str | list[Count | str]
 Option = bool | int | float | str
-Table = TypeVar("Table", bound=Struct)
 
 
 class Argument(Struct, frozen=True):
@@ -62,7 +61,7 @@ class ManifestTable(Struct, frozen=True):
     ops: dict[str, dict[str, Any]] = {}
 
 
-def convert(table: Any, kind: type[Table], where: str) -> Table:
+def convert[Table: Struct](table: Any, kind: type[Table], where: str) -> Table:
     """Checks keys first, since msgspec does not suggest the right one."""
     _check_keys(table, kind, where)
     try:

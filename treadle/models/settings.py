@@ -2,14 +2,12 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
 from treadle.errors import InputError
 from treadle.files import read_utf8
-
-Record = TypeVar("Record")
 
 # The bounds are far above any real model's. They keep a damaged file from asking for a huge loop or table.
 MAX_SMALL_COUNT = 4096  # layers, heads, experts and the values in a head
@@ -21,7 +19,7 @@ NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Base = Annotated[float, msgspec.Meta(gt=1, le=1e30)]
 
 
-def convert(values: object, record: type[Record], source: Path) -> Record:
+def convert[Record](values: object, record: type[Record], source: Path) -> Record:
     """Check decoded values against a record's annotations."""
     try:
         return msgspec.convert(values, record)
@@ -42,6 +40,6 @@ def parse_json(text: str | bytes, source: Path) -> dict[str, Any]:
     return convert(values, dict[str, Any], source)
 
 
-def read_json(path: Path, record: type[Record], optional: bool = False) -> Record:
+def read_json[Record](path: Path, record: type[Record], optional: bool = False) -> Record:
     """A JSON file as a record. An optional file that is absent gives the record's defaults."""
     return convert({} if optional and not path.exists() else parse_json(read_text(path), path), record, path)

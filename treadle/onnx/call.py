@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from treadle.onnx.values import Value, carried, settled
 from treadle.runtime import Array, Device
 from treadle.runtime.arrays import dtype_of
 
-Kept = TypeVar("Kept")
 #: A table of up to this many elements is copied into each plan. All plans share a larger one.
 _SMALL = 1024
 
@@ -35,7 +34,7 @@ class Store:
     def __init__(self, device: Device) -> None:
         self.device, self._kept = device, dict[Hashable, tuple[Any, Any]]()
 
-    def once(self, make: Callable[[], Kept], *parts: Any) -> Kept:
+    def once[Kept](self, make: Callable[[], Kept], *parts: Any) -> Kept:
         """What `make` gives for these constants and settings."""
         key = tuple(map(_identity, parts))
         if key not in self._kept:

@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from treadle.errors import InputError
 from treadle.routing.route import Rejection, Route
 from treadle.routing.tuned import winner_for, words_of
-
-Problem = TypeVar("Problem")
 
 
 class Refusal(Exception):
@@ -27,7 +25,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Edge(Generic[Problem]):
+class Edge[Problem]:
     name: str
     source: str
     goal: str
@@ -51,7 +49,7 @@ class Choice:
 TABLES: dict[str, RouteTable[Any]] = {}
 
 
-class RouteTable(Generic[Problem]):
+class RouteTable[Problem]:
     """A problem is hashable, and describes a whole class of shapes, so each is resolved once."""
 
     def __init__(self, name: str, start: str, goal: str, edges: Sequence[Edge[Problem]]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,13 +16,11 @@ from treadle.errors import InputError
 from treadle.graph import Resident
 from treadle.motifs import formats
 
-Thing = TypeVar("Thing")
-
 _named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
 
 
-def register(thing: Thing) -> Thing:
+def register[Thing](thing: Thing) -> Thing:
     """Lets a `Weight` or a motif be an argument under `torch.compile`, and returns it. It is not kept alive."""
     if _named.get(getattr(thing, "torch_handle", "")) is not thing:
         name = str(next(_serials))
