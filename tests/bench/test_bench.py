@@ -199,12 +199,14 @@ def test_wrong_use(treadle, line, words):
 
 
 def test_a_built_model_compiles_nothing_more(treadle, model_file, tmp_path, monkeypatch):
-    monkeypatch.setenv("TREADLE_CACHE", str(cache := tmp_path / "cache"))
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+    script = (
+        "import treadle, treadle.targets as t; del t.Module._compile\n"
+        f"list(treadle.load_model({str(model_file)!r}, 'cpu').stream([1] * 7, 3))"
+    )
+    assert "_compile" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert treadle(f"build --model {model_file} --context 12 --target host")[0] == 0
-    built = set(cache.iterdir())
-    script = f"import treadle; m = treadle.load_model({str(model_file)!r}, 'cpu'); list(m.stream([1] * 7, 3))"
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert built and set(cache.iterdir()) == built
 
 
 def test_the_suite_runs_a_models_steps(model_file):

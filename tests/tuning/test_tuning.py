@@ -145,7 +145,9 @@ def test_an_interrupted_sweep_resumes(command):
     body(self)
 """)
     line, progress = f"{line} --set kernel=vector,tiled", Path("treadle-routes.progress")
-    with subprocess.Popen([sys.executable, "-c", "import treadle.cli as c; c.main()", *line.split()]) as first:
+    # A job in the background inherits SIGINT as ignored.
+    script = "import signal as s, treadle.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
+    with subprocess.Popen([sys.executable, "-c", script, *line.split()]) as first:
         wait_for(lambda: progress.exists() and "timed" in progress.read_text())
         first.send_signal(signal.SIGINT)
     before = progress.read_text()

@@ -183,7 +183,7 @@ def _library_of(kind: type) -> Library | None:
         return OWN
     if isinstance(own := getattr(kind, "treadle_library", None), Library):
         return own
-    if not hasattr(kind, "__dlpack__"):
+    if issubclass(kind, np.generic) or not hasattr(kind, "__dlpack__"):  # NumPy's scalars are numbers.
         return None
     packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
     return _Torch() if "torch" in packages else _CuPy() if "cupy" in packages else Library()
