@@ -68,9 +68,10 @@ class Rows:
         if recipe == "Q4_0" and (folder := path.with_name(f"{name}-genai")).is_dir() and find_spec("onnxruntime_genai"):
             peers["genai"] = Genai(folder, self.device.target.processors)
         limits: list[dict[str, float]] = []
-        row = ModelBench(model, task, peers).measure(
-            self.options.rounds, lambda: limits.append(measure_limits(self.device))
-        )
+        bench, rounds = ModelBench(model, task, peers), self.options.rounds
+        if task.generate:
+            return bench.against_read(bench.measure(rounds), rounds)
+        row = bench.measure(rounds, lambda: limits.append(measure_limits(self.device)))
         return row.against({kind: max(each[kind] for each in limits) for kind in limits[0]})
 
     def measured(self, bench: CallBench) -> Row:

@@ -4,7 +4,7 @@
 
 DIR holds smollm2-135m-genai, from
     python -m onnxruntime_genai.models.builder -m HuggingFaceTB/SmolLM2-135M-Instruct -p int4 -e cpu -o FOLDER
-The encoder is downloaded. Decode's bar is 85% of the read bandwidth, measured between its turns, and ahead of the peer.
+The encoder is downloaded. Decode's bar is 85% of the read bandwidth, measured between its steps, and ahead of the peer.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from huggingface_hub import hf_hub_download
 from table import Line, Table, fixed, options_parser, select, share_of, times_peer
 
 import treadle
-from treadle.bench.limits import READ, measure_limits
+from treadle.bench.limits import READ
 from treadle.bench.models import ModelBench, Task
 from treadle.bench.report import TOKENS_PER_SECOND, Cost, Row
 from treadle.errors import InputError, TreadleError
@@ -109,13 +109,14 @@ def logit_error(options: argparse.Namespace) -> Row:
 def generation(options: argparse.Namespace, task: Task) -> Row:
     model = _loaded(_folder(options))
     peer = Genai(_folder(options), model.device.target.processors)
-    bench, rates = ModelBench(model, task, {"genai": peer}), list[float]()
-    row = bench.measure(options.rounds, lambda: rates.append(measure_limits(model.device, [READ])[READ]))
-    if task.generate:  # A step reads every weight, since the embedding is tied to the head, and an f16 cache.
-        config, keys = model.config, task.batch * (task.prompt + task.generate / 2)
-        cached = 4 * config.layers * config.kv_heads * config.head_dim * keys
-        row.cost = Cost(sum(weight.nbytes for weight in model.steps.program.store.weights) + cached, 0, "")
-    return row.against({READ: max(rates)})
+    bench, config = ModelBench(model, task, {"genai": peer}), model.config
+    row = bench.measure(options.rounds)
+    if not task.generate:
+        return row
+    # A step reads every weight, since the embedding is tied to the head, and an f16 cache.
+    cached = 4 * config.layers * config.kv_heads * config.head_dim * task.batch * (task.prompt + task.generate / 2)
+    row.cost = Cost(sum(weight.nbytes for weight in model.steps.program.store.weights) + cached, 0, "")
+    return bench.against_read(row, options.rounds)
 
 
 def main() -> int:

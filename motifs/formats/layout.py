@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import product
+from typing import NamedTuple
 
 from treadle.lang.bytewise import is_signed_alike
 from treadle.motifs.formats.description import Dense, Format, Quantised
@@ -18,6 +20,15 @@ from treadle.motifs.formats.description import Dense, Format, Quantised
 TILE_ROWS = 16
 #: A packed bit is a bit of the row's own bytes, counted from the tile's first column, and whether it is inverted.
 Bit = tuple[int, bool] | None
+
+
+class Piece(NamedTuple):
+    """`width` bits of a quad's four codes, from their bit `low`. They lie at bit `place` of each byte of a word."""
+
+    width: int
+    low: int
+    word: int
+    place: int
 
 
 @dataclass(eq=False)
@@ -52,8 +63,8 @@ class Layout:
     #: Which of four neighbouring weights each byte of a word holds.
     byte_order: tuple[int, ...]
     sections: list[Section] = field(default_factory=list)
-    #: Codes are split into planes of 8, 4, 2 or 1 bits: (bits, first word, place in the code).
-    planes: list[tuple[int, int, int]] = field(default_factory=list)
+    #: For each quad of a strip, where its codes are.
+    pieces: list[list[Piece]] = field(default_factory=list)
     #: Each field's section, and its first bit there.
     fields: dict[str, tuple[Section, int]] = field(default_factory=dict)
     tile_bytes: int = 0
@@ -104,26 +115,44 @@ def _source_bits(format: Quantised, name: str | None, column: int) -> list[Bit]:
     return [(8 * block * format.size + place, flip and place == places[-1]) for place in places]
 
 
-def place_of(quad: int, width: int) -> int:
-    """Where in each byte a plane keeps a quad. Neighbouring quads are four bits apart, so one shift serves both."""
-    return 0 if width == 8 else quad % 2 * 4 + quad % (8 // width) // 2 * width
+def _in_planes(bits: int, quads: int) -> list[list[Piece]]:
+    """For a GPU: planes of 8, 4, 2 or 1 bits. Neighbouring quads are four bits apart, so one shift serves both."""
+    pieces: list[list[Piece]] = [[] for _ in range(quads)]
+    low = 0
+    for width in (width for width in (8, 4, 2, 1) if bits & width):
+        for quad, own in enumerate(pieces):
+            place = 0 if width == 8 else quad % 2 * 4 + quad % (8 // width) // 2 * width
+            own.append(Piece(width, low, (low * quads + quad * width) // 8, place))
+        low += width
+    return pieces
+
+
+def _whole_first(bits: int, quads: int) -> list[list[Piece]]:
+    """For a CPU: a byte holds as many whole codes as fit, and only the codes in the spare bits need joining."""
+    pieces: list[list[Piece]] = []
+    joined: list[Piece] = []
+    for word in range(bits * quads // 8):
+        place = 8 - 8 % bits
+        pieces += ([Piece(bits, 0, word, start)] for start in range(0, place, bits))
+        while place < 8:
+            low = sum(piece.width for piece in joined)
+            joined.append(Piece(width := min(bits - low, 8 - place), low, word, place))
+            place += width
+            if low + width == bits:
+                pieces, joined = [*pieces, joined], []
+    return pieces
 
 
 def _add_codes(layout: Layout, format: Quantised, largest: int) -> None:
-    strings: list[list[Bit]] = [[] for _ in range(layout.parts)]
-    low, rotation = 0, layout.rotation
-    for width in (width for width in (8, 4, 2, 1) if format.codes.width & width):
-        layout.planes.append((width, len(strings[0]) // 32, low))
-        for part, string in enumerate(strings):
-            for word in range(layout.strip * width // 32):
-                quads = range(word * 8 // width, (word + 1) * 8 // width)
-                places = [(quad, byte) for quad in quads for byte in layout.byte_order]
-                if not layout.has_nibble_runs:
-                    places.sort(key=lambda place: (layout.byte_order.index(place[1]), place_of(place[0], width)))
-                for quad, byte in places:
-                    code = _source_bits(format, None, part * layout.strip + 4 * quad + byte)
-                    string += (code[rotation:] + code[:rotation])[low : low + width]
-        low += width
+    bits, rotation = format.codes.width, layout.rotation
+    layout.pieces = (_in_planes if layout.parts > 1 else _whole_first)(bits, layout.strip // 4)
+    strings: list[list[Bit]] = [[None] * (layout.strip * bits) for _ in range(layout.parts)]
+    for (part, string), (quad, pieces) in product(enumerate(strings), enumerate(layout.pieces)):
+        for byte, neighbour in enumerate(layout.byte_order):
+            code = _source_bits(format, None, part * layout.strip + 4 * quad + neighbour)
+            for width, low, word, place in pieces:
+                start = 16 * quad + 4 * byte if layout.has_nibble_runs else 32 * word + 8 * byte + place
+                string[start : start + width] = (code[rotation:] + code[:rotation])[low : low + width]
     layout.add(strings, largest)
 
 

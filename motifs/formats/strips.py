@@ -5,10 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 
-from treadle.lang import Index, Pointer, Value, as_value, f32, fma, i32, look_up, look_up_nibbles, target, u8, u32
+from treadle.lang import (
+    Index,
+    Pointer,
+    Value,
+    as_value,
+    byte_bias,
+    f32,
+    fma,
+    i32,
+    look_up,
+    look_up_nibbles,
+    target,
+    u8,
+    u32,
+)
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.formats.description import Dense, Quantised
-from treadle.motifs.formats.layout import Layout, Section, Unit, place_of
+from treadle.motifs.formats.layout import Layout, Section, Unit
 
 
 def strips_at_once() -> int:
@@ -95,9 +109,9 @@ class Strip:
         Marks may lie above a byte's lowest bit, which leaves the codes multiplied by that power of two.
         """
         codes, raised = as_value(0, u32), (ones & -ones).bit_length() - 1
-        for width, first_word, low in self.layout.planes:
-            bits, _ = self._word(self.layout.sections[0], 32 * (first_word + index * width // 8))
-            down = place_of(index, width) + shift - low - raised
+        for width, low, word, place in self.layout.pieces[index]:
+            bits, _ = self._word(self.layout.sections[0], 32 * word)
+            down = place + shift - low - raised
             codes = codes | (bits >> down if down >= 0 else bits << -down) & ((1 << width) - 1 << low) * ones
         return codes
 
@@ -106,8 +120,9 @@ class Strip:
         table = self.layout.table
         if self.layout.has_nibble_runs:
             return look_up_nibbles(table, self._word(self.layout.sections[0], 16 * index)[0], index % 2)
-        quad = self.spaced_codes(index, 0x01010101)
-        return look_up(table, quad) if table else quad
+        quad, bias = self.spaced_codes(index, 0x01010101), byte_bias(self.format.byte_bits)
+        # Flipping the table's entries, and then the result, cancels the flip with which `ByteSum` makes them signed.
+        return look_up([entry ^ bias for entry in table], quad) ^ bias * 0x01010101 if table else quad
 
     def shortfall(self, group: int) -> int:
         """What the sum of its quads' products lacks."""

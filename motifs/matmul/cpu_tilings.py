@@ -11,17 +11,34 @@ from treadle.routing import Offer, Refusal
 
 #: A task streams about this many bytes of weights; staged weights and a task's activations fill this much cache.
 _TASK_BYTES, _FIRST_CACHE, _SECOND_CACHE = 48 << 10, 24 << 10, 256 << 10
+#: For one token, by a vector's lanes: the fewest streams, and the bytes of weights to each worker that earn one more.
+#: A stream adds requests in flight once it is long, but starts cold and makes tasks coarser.
+_STREAMS = {8: (2, 200 << 10), 16: (1, 2 << 20)}
+
+
+def _cells(problem: MatmulProblem) -> int:
+    """The sums in a register tile. Integer sums need a second set of registers unless they stay in 16 bits."""
+    if not problem.is_integer:
+        return problem.target.registers * 3 // 4
+    return 8 if problem.target.has("multiply_byte_pairs") else problem.target.registers * 3 // 8
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
-    """Streams and tokens. Integer sums need a second set of registers unless they stay in 16 bits."""
-    target = problem.target
-    panels_each = TILE_ROWS // target.lanes
-    cells = target.registers * 3 // 4
-    if problem.is_integer:
-        cells = 8 if target.has("multiply_byte_pairs") else cells // 2
-    streams = max(1, (4 if most_tokens == 1 or cells >= 4 * min(most_tokens, 6) else 2) // panels_each)
+    """Streams and tokens."""
+    cells, panels_each = _cells(problem), TILE_ROWS // problem.target.lanes
+    streams = max(1, (4 if cells >= 4 * min(most_tokens, 6) else 2) // panels_each)
     return streams, max(1, min(most_tokens, cells // (streams * panels_each)))
+
+
+def _streaming_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
+    """The same where weights are decoded as they stream past, which is done again for each tile of tokens."""
+    target = problem.target
+    if most_tokens == 1 and target.lanes in _STREAMS and not problem.plain:
+        fewest, long = _STREAMS[target.lanes]
+        return fewest + (problem.weight_bytes > long * target.processors), 1
+    if target.lanes == TILE_ROWS and problem.is_integer and problem.tokens <= 16:
+        return min(_cells(problem) // most_tokens, 2), most_tokens
+    return _register_tile(problem, most_tokens)
 
 
 def _tails(problem: MatmulProblem, tokens: int) -> tuple[int, ...]:
@@ -31,11 +48,22 @@ def _tails(problem: MatmulProblem, tokens: int) -> tuple[int, ...]:
     return tuple(sorted(sizes - {0, tokens}))
 
 
+def _decoding(problem: MatmulProblem) -> float:
+    """What a register tile spends on decoding its weights, in units of one token's multiply-adds."""
+    format = problem.shapes[0].format
+    if not isinstance(format, Quantised):
+        return 0.7
+    if not problem.is_integer:
+        return 3.0
+    is_joined = 8 % format.codes.width != 0
+    return 0.4 + 0.5 * is_joined + 0.4 * (format.block > 64) + 0.8 * (bool(format.codebook) or format.group < 32)
+
+
 def _seconds(problem: MatmulProblem, tiling: CpuTiling) -> float:
     target, tiles = problem.target, problem.tiles(tiling.slots)
     rounds = -(-min(-(-problem.tokens // tiles), tiling.slots) // tiling.tokens)
     # In units of one token's multiply-adds: decoding in registers, or once into cache, and a small tile's stalls.
-    decode = 6.0 if tiling.depth else rounds * (0.7 if problem.is_integer or not problem.is_quantised else 3.0)
+    decode = 6.0 if tiling.depth else rounds * _decoding(problem)
     work = tiles * (rounds * (tiling.tokens + 0.15) + decode)
     arithmetic = 2 * problem.weights * work / (target.flops * (3 if problem.is_integer else 1))
     memory = problem.weight_bytes * tiles / target.bandwidth
@@ -43,9 +71,7 @@ def _seconds(problem: MatmulProblem, tiling: CpuTiling) -> float:
 
 
 def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
-    streams, tokens = _register_tile(problem, most_tokens)
-    if tokens == 1:  # A long tile of each stream holds many values, and too many would spill.
-        streams = min(streams, max(2 * problem.target.registers * problem.target.lanes // problem.span, 1))
+    streams, tokens = _streaming_tile(problem, most_tokens)
     band_bytes = problem.weight_bytes / problem.bands
     balanced = problem.bands // (8 * problem.target.processors * streams)
     bands = max(
@@ -56,7 +82,8 @@ def _direct(problem: MatmulProblem, most_tokens: int, slots: int) -> Offer:
             16,
         ),
     )
-    tiling = CpuTiling(streams, tokens, bands, slots, 0, 4096 // max(streams, 2), _tails(problem, tokens))
+    ahead = problem.tile_bytes + (3072 if streams <= 2 else 512)
+    tiling = CpuTiling(streams, tokens, bands, slots, 0, ahead, _tails(problem, tokens))
     return Offer(_seconds(problem, tiling), tiling)
 
 
@@ -65,7 +92,8 @@ def vector(problem: MatmulProblem) -> list[Offer]:
 
 
 def skinny(problem: MatmulProblem) -> list[Offer]:
-    return [_direct(problem, tokens, 16) for tokens in (2, 4, 8)]
+    slots = 32 if problem.tokens == 32 and not problem.chosen else 16
+    return [_direct(problem, tokens, slots) for tokens in (2, 4, 8)]
 
 
 def tiled(problem: MatmulProblem) -> list[Offer]:

@@ -12,7 +12,7 @@ from treadle.bench.probes import Multiply, Probe, Read, WarpgroupMatrix, WaveMat
 from treadle.graph import BoundCall
 from treadle.runtime import Buffer, Device, Step
 from treadle.runtime.gpu import Gpu
-from treadle.runtime.timing import interleaved_seconds
+from treadle.runtime.timing import Work, interleaved_seconds, wall_seconds
 
 READ, F32, INT8, MATRIX = "read", "f32", "int8", "matrix"
 _PATTERN_BYTES = 1 << 24
@@ -85,6 +85,16 @@ def measure_limits(device: Device, kinds: Iterable[str] | None = None) -> dict[s
         kind: max(amount / interleaved_seconds(device, [run], rounds)[0] for run, amount in _trials(device, kind))
         for kind in kinds or kinds_of(device)
     }
+
+
+def read_beside(device: Device, works: Iterable[Work]) -> tuple[float, float]:
+    """The median seconds of some short works, and the median read rate of the best probe, which follows each.
+
+    A shared machine's bandwidth halves and doubles within seconds, so only samples in turns can be compared.
+    """
+    trials = _trials(device, READ)
+    seconds = np.median([[wall_seconds(work), *(wall_seconds(run) for run, _ in trials)] for work in works], 0)
+    return float(seconds[0]), max(amount / float(own) for (_, amount), own in zip(trials, seconds[1:]))
 
 
 def flush_caches(device: Device) -> None:

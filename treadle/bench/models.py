@@ -3,25 +3,30 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from treadle.bench.costs import cost_of_step
+from treadle.bench.limits import READ, read_beside
 from treadle.bench.profiles import Profile, profile
 from treadle.bench.report import TOKENS_PER_SECOND, Row
 from treadle.errors import InputError, TreadleError
 from treadle.models.batch import Sampling, chunk_size
 from treadle.models.model import Model
 from treadle.runtime import Array
-from treadle.runtime.timing import SPIN_SECONDS, typical
+from treadle.runtime.timing import SPIN_SECONDS, Work, typical
 from treadle.suite.judge import WrongResult
 
 #: Routes round differently, so a near tie may go either way. A token picked by chance lies about four
 #: standard deviations of the logits below the best, and the checked ones may lie this far below it on average.
 _MOST_SHORTFALL, _CHECKED_TOKENS = 0.25, 16
+#: The steps of decode between two samples of the read rate.
+_TURN = 8
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,18 @@ class ModelBench:
         first = time.perf_counter()
         tokens += steps
         return time.perf_counter() - first if self.task.generate else first - start, np.array(tokens)
+
+    def against_read(self, row: Row, rounds: int) -> Row:
+        """A CPU's decode, with its share of the read rate taken from steps and probes in turns."""
+
+        def turns() -> Iterator[Work]:
+            for _ in range(rounds):
+                steps = self.model.stream_batch(list(self.prompts), self.task.generate + 1, ignore_eos=True)
+                next(steps)
+                yield from [partial(list, islice(steps, _TURN)) for _ in range(self.task.generate // _TURN)]
+
+        seconds, rate = read_beside(self.model.device, turns())
+        return replace(row, seconds=seconds / _TURN).against({READ: rate})
 
     def profile(self) -> Profile:
         """Of the first step of decode, or of the last chunk of the prompt."""

@@ -94,11 +94,12 @@ class IndexCheck:
 
 
 def check_indices(name: str, array: np.ndarray, low: int | None, limit: Size, distinct: bool) -> None:
-    indices = array.ravel().tolist()
+    # NumPy's calls cost more than Python's own loops over a few numbers.
+    indices = array.ravel().tolist() if array.size < 64 or distinct else [int(array.min()), int(array.max())]
     if indices and (max(indices) >= limit or (low is not None and min(indices) < low)):
         worst = max(indices) if max(indices) >= limit else min(indices)
         raise InputError(f"{name} holds {worst}, which is outside 0 to {int(limit) - 1}")
-    if distinct and len({index for index in indices if index >= 0}) < sum(index >= 0 for index in indices):
+    if distinct and len(set(indices)) < len(indices) and len(set(named := [i for i in indices if i >= 0])) < len(named):
         raise InputError(f"{name} names a row twice, so the result would depend on which write came last")
 
 
