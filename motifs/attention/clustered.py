@@ -11,16 +11,12 @@ from treadle.motifs.attention.softmax import Partial, Partials
 MOST_IN_CLUSTER = 16
 
 
-def inbox_elements(rows: int, size: int, lanes: int, splits: int) -> int:
-    return (rows * size // lanes + splits) * Partials(lanes).pitch
-
-
 class ClusterMerge:
     """The pieces of a tile's rows are dealt out to the blocks in turn, and each gets every split's part of its own."""
 
     def __init__(self, scene: Scene, rows: int) -> None:
         self.rows, self.splits, self.record = rows, scene.cluster, Partials(scene.lanes(target().lanes))
-        self.inbox = Inbox(self.splits, inbox_elements(rows, scene.size, self.record.size, self.splits))
+        self.inbox = Inbox(self.splits, (rows * scene.size // self.record.size + self.splits) * self.record.pitch)
 
     def __call__(self, work: Work, pieces: Iterable[tuple[Value, Partial]]) -> Iterator[tuple[Value, Partial]]:
         splits, pitch, lanes = self.splits, self.record.pitch, self.record.size

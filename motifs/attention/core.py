@@ -160,7 +160,7 @@ def _cache(value: Any, name: str, q: Tensor) -> Tensor:
         raise InputError(
             f"q is {q} and {name} is {cache}; they must be [T, H, D] and [S, H_kv, D], with one batch axis or none"
         )
-    [int(extent) for extent in cache.shape[-2:]]
+    [int(extent) for extent in cache.shape[-2:]]  # These become constants of the plan.
     return cache
 
 

@@ -67,10 +67,10 @@ Choice = Callable[[AttentionProblem], tuple[AttentionSetting, float]]
 def _vector(problem: AttentionProblem) -> tuple[AttentionSetting, float]:
     target, most = problem.target, 4 if problem.target.is_gpu else problem.target.registers // 4
     tiles = -(-problem.group // most)
-    keys = 4 if target.is_gpu else 64
-    return AttentionSetting(
-        -(-problem.group // tiles), keys, 4 * target.wave if target.is_gpu else 1
-    ), 0.15 if target.is_gpu else 0.45
+    rows = -(-problem.group // tiles)
+    if target.is_gpu:
+        return AttentionSetting(rows, 4, 4 * target.wave), 0.15
+    return AttentionSetting(rows, 64, 1), 0.45
 
 
 def _suits_matrix_units(problem: AttentionProblem) -> bool:

@@ -50,9 +50,8 @@ class WaveRows:
         work, scene = self.work, self.work.scene
         places = [([query] * len(self.offsets), first + self.column, self.offsets) for query in self.queries]
         rows, factors = [scores[pick] for pick in self.picks], list[Number](self.factors)
-        if (
-            scene.mask or scene.softcap or scene.scale <= 0
-        ):  # Otherwise the factor rides in the exponent's multiply-add.
+        # Without these, the factor rides in the exponent's multiply-add.
+        if scene.mask or scene.softcap or scene.scale <= 0:
             rows, factors = (
                 [work.logits(row * f, *place) for row, f, place in zip(rows, factors, places)],
                 [1] * len(rows),

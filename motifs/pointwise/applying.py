@@ -113,9 +113,8 @@ def _comparable(x: Operand, y: Operand) -> tuple[list[Operand], DType]:
     """Operands that are in the same order as these two, and the type in which NumPy's answer is found."""
     pair, common = [x, y], _common_type([x, y])
     whole = [each for each in pair if isinstance(each, Tensor) and not each.dtype.is_float]
-    if (
-        len(whole) == 2 and common is f64
-    ):  # No integer type holds a u64 and a negative number, which compare as 1 and 0.
+    if len(whole) == 2 and common is f64:
+        # No integer type holds a u64 and a negative number, which compare as 1 and 0.
         negative = apply_mode("cmp_lt", [next(each for each in whole if each.dtype is not u64), 0], {})
         stand_ins = [(computed_as(int(each.dtype is u64), u64), each.astype(u64)) for each in whole]
         return [elementwise(binary_select, *choices, negative, result_type=u64) for choices in stand_ins], u64

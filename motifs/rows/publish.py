@@ -103,7 +103,7 @@ def publish(cache: Any, rows: Any, indices: Any) -> Tensor:
         raise InputError(f"rows is {rows}, but cache {cache} and indices {indices} need {[*indices.shape, *row_shape]}")
     if not quantised and rows.dtype is not cache.dtype and not (rows.dtype.is_float and cache.dtype.is_float):
         raise InputError(f"rows of {rows.dtype} cannot be written to a cache of {cache.dtype}")
-    [int(extent) for extent in row_shape]
+    [int(extent) for extent in row_shape]  # These become constants of the plan.
     current_graph().checks.append(IndexCheck("indices", indices, None, cache.shape[0], distinct=True))
     places = indices.reshape(rows.shape[0], *[1] * len(row_shape)).broadcast_to(rows.shape)
     apply(PublishQ8() if quantised else Publish(), [cache, rows, places], rows.shape, rows.dtype, limit=cache.shape[0])
