@@ -16,7 +16,7 @@ from treadle.graph.lowering import RowLowering
 from treadle.graph.nodes import Aliasing, Graph, Resident, active_graph
 from treadle.graph.operations import Store
 from treadle.graph.plan import Plan, Planner
-from treadle.graph.signature import Layout, Listed, Signature, hashable, leaves, nesting
+from treadle.graph.signature import Layout, Listed, Signature, constant_key, leaves, nesting
 from treadle.graph.tensor import Tensor, apply, as_tensor
 from treadle.lang import Target
 from treadle.runtime import Device, open_device
@@ -124,7 +124,7 @@ class Compiled:
                 key.append(value.form)
                 residents.append(value)
             elif (flat := list(leaves([value]))) and flat[0] is value:
-                key += (kind, hashable(value))
+                key.append(constant_key(value))
             else:
                 key.append(nesting([value]))
                 self._gather(flat, key, arrays, addresses, residents, kept)

@@ -10,7 +10,7 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.graph.nodes import Graph, Resident, Source
-from treadle.graph.tensor import Tensor, numbers_as_array
+from treadle.graph.tensor import Tensor, numbers_as_array, python_scalar
 from treadle.lang import DType
 from treadle.runtime.arrays import dense_strides, dtype_of
 from treadle.runtime.libraries import library_of
@@ -51,12 +51,20 @@ class Listed(np.ndarray):
     """An array made from a Python list. It goes to whichever device the other arguments are on."""
 
 
-def hashable(value: Any) -> Any:
+def constant_key(value: Any) -> tuple[Any, ...]:
+    """It tells 1 from 1.0 and 0.0 from -0.0, inside tuples too. A lone NaN has the same key as any other."""
+    if isinstance(value, tuple):
+        kinds = tuple(map(type, value))
+        if {int, float}.issuperset(kinds) and all(value):  # A warm call may pass dozens of numbers.
+            return type(value), kinds, value
+        return type(value), *map(constant_key, value)
+    if isinstance(value, float | np.floating) and (value == 0 or value != value):
+        return type(value), repr(value)
     try:
         hash(value)
     except TypeError:
         raise InputError(f"an op takes arrays, weights, numbers and strings, not this {type(value).__name__}") from None
-    return value
+    return type(value), value
 
 
 def is_nested(value: Any) -> bool:
@@ -71,7 +79,7 @@ def leaves(values: Sequence[Any]) -> Iterator[Any]:
         elif isinstance(value, list):
             yield numbers_as_array(value).view(Listed)
         else:
-            yield value.item() if isinstance(value, np.generic) else value
+            yield python_scalar(value)
 
 
 def nesting(values: Sequence[Any]) -> tuple[Any, ...]:
@@ -104,7 +112,7 @@ class Signature:
             elif isinstance(item, Resident):
                 self.kinds.append(item.form)
             else:
-                self.kinds.append((hashable(item), repr(item)))
+                self.kinds.append((constant_key(item), repr(item)))
 
     def _stride_kinds(self, layout: Layout) -> str:
         """From the last axis: d follows on from the axis after it, 0 is a broadcast, and s is a symbol."""
@@ -123,7 +131,8 @@ class Signature:
 
         def abstract(item: Any) -> Any:
             if isinstance(item, Spec):
-                return Layout("cpu", dtype_of(item.dtype), item.shape, dense_strides(item.shape), True)
+                shape = tuple(map(python_scalar, item.shape))
+                return Layout("cpu", dtype_of(item.dtype), shape, dense_strides(shape), True)
             if library := library_of(type(item)):
                 _, dtype, shape, _ = library.explain(library.look(item, [])[1])
                 return abstract(Spec(shape, dtype))

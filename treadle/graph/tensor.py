@@ -30,6 +30,13 @@ def _operator(function: Callable[..., Any], reflected: bool = False) -> Any:
     return lambda *operands: elementwise(function, *(operands[::-1] if reflected else operands))
 
 
+def python_scalar(value: Any) -> Any:
+    """A NumPy scalar as Python's own, and anything else as it is. `item` alone leaves a long double as NumPy's."""
+    if isinstance(value, np.inexact):
+        return float(value) if isinstance(value, np.floating) else complex(value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def identity(x: Any) -> Any:
     return x
 
@@ -130,7 +137,9 @@ class Tensor:
         )
 
     def reshape(self, *shape: Any) -> Tensor:
-        extents = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
+        extents = list(
+            map(python_scalar, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
+        )
         if free := [axis for axis, extent in enumerate(extents) if same(extent, -1)]:
             rest = product(extents[: free[0]] + extents[free[0] + 1 :])
             if quotient(self.size, rest) is None and self.ndim:
@@ -156,7 +165,7 @@ class Tensor:
 
     def __getitem__(self, index: Any) -> Tensor:
         """Ints, slices with a positive step, None and an ellipsis, as in NumPy."""
-        items = list(index if isinstance(index, tuple) else (index,))
+        items = list(map(python_scalar, index if isinstance(index, tuple) else (index,)))
         gap = next((place for place, item in enumerate(items) if item is ...), len(items))
         named = sum(item is not None and item is not ... for item in items)
         if named > self.ndim or any(isinstance(item, Tensor | list) for item in items):
@@ -177,7 +186,7 @@ class Tensor:
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         """An elementwise result is recomputed at the larger shape, so that it still fuses."""
-        new = len(shape) - self.ndim
+        shape, new = tuple(map(python_scalar, shape)), len(shape) - self.ndim
         if not new and all(map(same, shape, self.shape)):
             return self
         if new < 0 or not all(map(operator.eq, broadcast_shape([shape, self.shape]), shape)):
@@ -225,7 +234,7 @@ def _slice(item: slice, extent: Extent) -> tuple[Extent, Extent, int]:
             default if given is None else most(given + extent, 0) if given < 0 else given if given <= extent else extent
         )
 
-    start, stop = bound(item.start, 0), bound(item.stop, extent)
+    start, stop = bound(python_scalar(item.start), 0), bound(python_scalar(item.stop), extent)
     count = stop if same(start, 0) else stop - least(start, stop)
     return start, count if step == 1 else (count + step - 1) // step, step
 
@@ -286,6 +295,8 @@ def as_tensor(value: Any, name: str = "an argument") -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, tuple | list):
+        if any(isinstance(item, Tensor) for item in value):
+            raise InputError(f"{name} must be one array or a list of numbers, not a list of arrays; stack them")
         return constant(numbers_as_array(value))
     if (library := library_of(type(value))) is None:
         raise InputError(
@@ -310,7 +321,7 @@ def bind_motif(
             tensors.append(as_tensor(value))
             value = Slot
         elif isinstance(value, Symbolic | np.generic):
-            value = int(value) if isinstance(value, Symbolic) else value.item()
+            value = int(value) if isinstance(value, Symbolic) else python_scalar(value)
         elif isinstance(value, Resident) or not isinstance(value, Hashable):
             raise InputError(f"{function.__name__} takes tensors and numbers, not a {type(value).__name__}")
         template.append((keyword, value, "" if value is Slot else repr(value)))

@@ -47,8 +47,8 @@ class Array:
 
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: Any, device: str | Device) -> Array:
-        device, dtype = open_device(device), dtype_of(dtype)
-        return cls(device, tuple(shape), dtype, device.allocate(math.prod(shape) * dtype.size))
+        device, shape, dtype = open_device(device), tuple(map(operator.index, shape)), dtype_of(dtype)
+        return cls(device, shape, dtype, device.allocate(math.prod(shape) * dtype.size))
 
     @classmethod
     def of(cls, values: Any, device: str | Device) -> Array:
