@@ -188,3 +188,13 @@ def test_a_model_with_no_array_input_gives_host_arrays(kind_of_device):
     feeds = {"limit": np.array(5, np.int32)}
     model = model_of([node("Range", "one,limit,one")], feeds, {"one": np.int32(1)})
     assert_close(Session(model, kind_of_device).run(None, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+def test_integers_divide_toward_zero_to_the_ends_of_their_range(dtype):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    cases = [(least, 2, least // 2), (least, -4, -least // 4), (least, least, 1), (most, least, 0), (least, most, -1)]
+    a, b, expected = np.array([*cases, (-7, 2, -3), (7, -2, -3), (-7, -2, 3), (-5, 0, 0)], dtype).T.copy()
+    model = model_of([node("Div", "a,b"), node("Div", "c,d", "folded")], {"a": a, "b": b}, {"c": a, "d": b}, "y,folded")
+    for result in Session(model, "cpu").run(None, {"a": a, "b": b}):
+        np.testing.assert_array_equal(result, expected, strict=True)

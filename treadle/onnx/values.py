@@ -18,6 +18,8 @@ from treadle.lang.types import DTYPES
 
 FROM_NUMPY = {dtype.numpy: dtype for dtype in DTYPES.values()}
 Value = Tensor | np.ndarray
+#: An attribute that holds a list of integers, and may be left out.
+Numbers = Sequence[int] | None
 
 FP8 = tuple(np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"))
 #: Kernels have no such types, so tensors hold their values, exactly, in wider ones.

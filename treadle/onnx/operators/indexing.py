@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +16,7 @@ from treadle.motifs.windows import counting, pad, places_along, size_tensor
 from treadle.onnx.call import Call
 from treadle.onnx.operators.shapes import able_to_take, extents_of
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value, axes_of, axis_of, sizes_array, sizes_in
-
-Numbers = Sequence[int] | None
+from treadle.onnx.values import Numbers, Value, axes_of, axis_of, sizes_array, sizes_in
 
 
 def along(x: Value, axis: int, index: Any) -> Value:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator as python
-from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
@@ -15,15 +14,14 @@ from treadle.errors import InputError
 from treadle.graph import Tensor, elementwise
 from treadle.graph.tensor import floor_divide, remainder
 from treadle.lang import boolean, f64, select
+from treadle.lang.types import DTYPES
 from treadle.motifs import activations
 from treadle.motifs.checks import float_tensor
 from treadle.motifs.pointwise import modes
 from treadle.onnx.call import Call
 from treadle.onnx.network import MICROSOFT
-from treadle.onnx.registry import operator
+from treadle.onnx.registry import Function, operator
 from treadle.onnx.values import Value, is_known
-
-Function = Callable[..., Any]
 
 
 def divide(a: Any, b: Any) -> Any:
@@ -33,16 +31,22 @@ def divide(a: Any, b: Any) -> Any:
         return a / b
     if a.dtype.kind == "uint":
         return floor_divide(a, b)
-    size = floor_divide(abs(a), abs(b))
+    unsigned = DTYPES[f"u{8 * a.dtype.size}"]  # The least integer's magnitude fits no signed type of its size.
+    size = floor_divide(abs(a).view(unsigned), abs(b).view(unsigned)).view(a.dtype)
     return select((a < 0) != (b < 0), -size, size)
+
+
+def _toward_zero(top: Any, bottom: Any) -> Any:
+    """An integer over 0 gives 0, as it does in a kernel."""
+    if bottom == 0:
+        return 0
+    return top // bottom if (top < 0) == (bottom < 0) else -(-top // bottom)
 
 
 def _divide_known(a: np.ndarray, b: np.ndarray) -> Any:
     if a.dtype.kind not in "iuO":
         return a / b
-    return np.frompyfunc(lambda top, bottom: top // bottom if (top < 0) == (bottom < 0) else -(-top // bottom), 2, 1)(
-        a, b
-    )
+    return np.frompyfunc(_toward_zero, 2, 1)(a, b)
 
 
 def sign(x: Any) -> Any:

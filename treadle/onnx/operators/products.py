@@ -16,9 +16,7 @@ from treadle.motifs.matmul import project
 from treadle.motifs.windows import counting, windows
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
-from treadle.onnx.values import FROM_NUMPY, Value
-
-Numbers = Sequence[int] | None
+from treadle.onnx.values import FROM_NUMPY, Numbers, Value
 
 
 class ViewedWeight(Weight):

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import operator as python
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -20,10 +19,8 @@ from treadle.motifs.statistics import softmax
 from treadle.motifs.windows import size_tensor
 from treadle.onnx.call import Call
 from treadle.onnx.operators.pointwise import divide
-from treadle.onnx.registry import operator
+from treadle.onnx.registry import Function, operator
 from treadle.onnx.values import axes_of, axis_of
-
-Function = Callable[..., Any]
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,8 @@ from treadle.graph.views import broadcast_shape
 from treadle.motifs.windows import concatenate, counting
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
-from treadle.onnx.values import Value, are_fixed, axes_of, axis_of, is_known, sizes_array, sizes_in
+from treadle.onnx.values import Numbers, Value, are_fixed, axes_of, axis_of, is_known, sizes_array, sizes_in
 from treadle.runtime.arrays import dtype_of
-
-Numbers = Sequence[int] | None
 
 
 @operator("Constant", folds=True)
