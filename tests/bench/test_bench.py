@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ from treadle.bench import formulas, limits, peers, profiles
 from treadle.bench.checking import check_call
 from treadle.bench.costs import cost_of_call, cost_of_step
 from treadle.bench.llama_cpp import LlamaCpp
-from treadle.bench.models import Task, check_tokens
+from treadle.bench.models import ModelBench, Task, check_tokens
 from treadle.bench.probes import Read
+from treadle.bench.report import Cost, Row
 from treadle.cli import main
 from treadle.errors import TreadleError
 from treadle.manifest import read_manifest
@@ -146,6 +148,39 @@ def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
 def test_a_model(treadle, model_file):
     status, out, _ = treadle(f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu")
     assert status == 0 and "prefill 9" in out and "decode batch 2 depth 5" in out
+
+
+def test_probes_follow_each_work_and_the_best_median_counts(monkeypatch):
+    order = []
+
+    def taking(name, *seconds):
+        remaining = iter(seconds)
+        return lambda: order.append(name) or next(remaining)
+
+    monkeypatch.setattr(limits, "wall_seconds", lambda work: work())
+    monkeypatch.setattr(limits, "_trials", lambda *_: [(taking("a", 1, 10, 10), 100), (taking("b", 4, 9, 3), 80)])
+    assert limits.read_beside(open_device("cpu"), [taking("work", 7, 1, 5)] * 3) == (5, 20)
+    assert order == ["work", "a", "b"] * 3
+
+
+@pytest.mark.parametrize(("generate", "timed", "size"), [(3, 3, 1e6), (19, 16, 4e9)])
+def test_decodes_share_of_the_read_rate_counts_only_steps_of_decode(model_file, monkeypatch, generate, timed, size):
+    """On this clock a prompt takes 100 s, a step 2 s, and the probe 1 s for 5 GB."""
+    bench, ticks = ModelBench(load_model(model_file, "cpu"), Task(5, generate, 2)), []
+    stream_batch = bench.model.stream_batch
+
+    def ticking(*arguments, **options):
+        for step, tokens in enumerate(stream_batch(*arguments, **options)):
+            ticks.append(2 if step else 100)
+            yield tokens
+
+    monkeypatch.setattr(bench.model, "stream_batch", ticking)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: sum(ticks)))
+    monkeypatch.setattr(limits, "_trials", lambda *_: [(lambda: ticks.append(1), 5e9)])
+    row = bench.against_read(Row("decode", 77, cost=Cost(size, 0, "f32")), rounds=2)
+    assert (ticks.count(100), ticks.count(2)) == (2, 2 * timed)
+    assert (row.value, row.seconds, row.shares) == (77, 2, {"read": pytest.approx(size / 2 / 5e9)})
+    assert row.notes[0] == "in turns, 1 beside 5.0 GB/s" and ("in cache" in row.notes[-1]) == (size == 1e6)
 
 
 def test_a_models_profile_counts_each_weight_once(treadle, model_file, monkeypatch):

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from treadle.bench.costs import cost_of_step
-from treadle.bench.limits import READ, read_beside
+from treadle.bench.limits import READ, read_beside, rotation_bytes
 from treadle.bench.profiles import Profile, profile
-from treadle.bench.report import TOKENS_PER_SECOND, Row
+from treadle.bench.report import TOKENS_PER_SECOND, Row, figure_text
 from treadle.errors import InputError, TreadleError
 from treadle.models.batch import Sampling, chunk_size
 from treadle.models.model import Model
@@ -94,16 +94,23 @@ class ModelBench:
         return time.perf_counter() - first if self.task.generate else first - start, np.array(tokens)
 
     def against_read(self, row: Row, rounds: int) -> Row:
-        """A CPU's decode, with its share of the read rate taken from steps and probes in turns."""
+        """A CPU's decode, with its share of the read rate taken from steps and probes in turns.
+
+        The row's own figure is the best of other runs, so a note gives the two medians that make the share.
+        """
+        device, turn = self.model.device, min(_TURN, self.task.generate)
 
         def turns() -> Iterator[Work]:
             for _ in range(rounds):
                 steps = self.model.stream_batch(list(self.prompts), self.task.generate + 1, ignore_eos=True)
                 next(steps)
-                yield from [partial(list, islice(steps, _TURN)) for _ in range(self.task.generate // _TURN)]
+                yield from [partial(list, islice(steps, turn)) for _ in range(self.task.generate // turn)]
 
-        seconds, rate = read_beside(self.model.device, turns())
-        return replace(row, seconds=seconds / _TURN).against({READ: rate})
+        seconds, rate = read_beside(device, turns())
+        notes = [*row.notes, f"in turns, {figure_text(self.task.batch * turn / seconds)} beside {rate / 1e9:.1f} GB/s"]
+        if row.cost and row.cost.bytes < rotation_bytes(device):
+            notes.append("small enough to stay partly in cache, which flatters the share")
+        return replace(row, seconds=seconds / turn, notes=notes).against({READ: rate})
 
     def profile(self) -> Profile:
         """Of the first step of decode, or of the last chunk of the prompt."""
