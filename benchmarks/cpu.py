@@ -19,7 +19,7 @@ from pathlib import Path
 import overheads
 import random_gguf
 from genai import Genai
-from table import SMOOTH, Bar, Line, OpCall, Table, fixed, options_parser, select, share_of, times_peer
+from table import SMOOTH, Bar, Line, OpCall, Table, decode_bar, fixed, options_parser, select, share_of, times_peer
 
 from treadle.bench.calls import CallBench
 from treadle.bench.limits import READ, describe_limits, measure_limits
@@ -37,11 +37,6 @@ MODELS = [
     *(("llama-1b", recipe) for recipe in ("Q4_K_M", "Q8_0")),
 ]
 PREFILL, DECODE, BATCH, DEEP = Task(512), Task(1, 64), Task(128, 32, 8), Task(2048, 32)
-
-
-def _decode_bar(row: Row, other: Row) -> float | None:
-    """85% of the bandwidth, and ahead of every peer."""
-    return max(filter(None, [share_of(READ, 0.85)(row, other), *row.peers.values()]))
 
 
 @lru_cache(maxsize=1)
@@ -93,7 +88,7 @@ class Rows:
     def model_lines(self) -> Iterator[Line]:
         for name, recipe in MODELS:
             prefill = times_peer(2 if recipe == "Q4_0" else 2.5)
-            bars = {PREFILL: prefill, DECODE: _decode_bar, BATCH: times_peer(2), DEEP: times_peer(1.5)}
+            bars = {PREFILL: prefill, DECODE: decode_bar, BATCH: times_peer(2), DEEP: times_peer(1.5)}
             for task, bar in bars.items():
                 yield Line(f"{name} {recipe} {task}", partial(self.model, name, recipe, task), bar)
         for task, peer in {PREFILL: 113, DECODE: 10.3}.items() if self.options.large else ():

@@ -22,10 +22,9 @@ import onnx
 import onnxruntime
 from genai import Genai
 from huggingface_hub import hf_hub_download
-from table import Line, Table, fixed, options_parser, select, share_of, times_peer
+from table import Line, Table, decode_bar, fixed, options_parser, select, times_peer
 
 import treadle
-from treadle.bench.limits import READ
 from treadle.bench.models import ModelBench, Task
 from treadle.bench.report import TOKENS_PER_SECOND, Cost, Row
 from treadle.errors import InputError, TreadleError
@@ -35,7 +34,7 @@ from treadle.runtime.timing import SPIN_SECONDS
 
 TASKS = {
     Task(512): times_peer(2),
-    Task(1, 64): lambda *rows: max(bar(*rows) or 0 for bar in (share_of(READ, 0.85), times_peer(1))),
+    Task(1, 64): decode_bar,
     Task(128, 32, 8): times_peer(2),
     Task(2048, 32): times_peer(1.5),
 }

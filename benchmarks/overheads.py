@@ -27,7 +27,7 @@ import json, os, sys, time
 start = time.perf_counter()
 import treadle
 seconds = time.perf_counter() - start
-print(json.dumps([seconds, len(os.listdir("/proc/self/task")), "cuda" in sys.modules or "hip" in sys.modules]))
+print(json.dumps([seconds, len(os.listdir("/proc/self/task")), "cuda" in sys.modules or "rocm" in sys.modules]))
 """
 _FIRST_TOKEN = """
 import json, sys, time, treadle

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from treadle.bench.limits import READ
 from treadle.bench.report import HEADING, Row, as_json
 from treadle.manifest import Call
 from treadle.manifest.questions import describe_call
@@ -66,6 +67,11 @@ def times_peer(times: float, peer: str = "") -> Bar:
 
 def share_of(limit: str, share: float) -> Bar:
     return lambda row, _: row.faster_than(row.value, share / row.shares[limit]) if row.value and row.shares else None
+
+
+def decode_bar(row: Row, other: Row) -> float | None:
+    """On a CPU: 85% of the bandwidth, and ahead of every peer."""
+    return max(filter(None, [share_of(READ, 0.85)(row, other), *row.peers.values()]))
 
 
 def rate_of_other(share: float, bandwidth: bool) -> Bar:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,7 @@ from treadle.routing.tuned import Word
 
 VERSION = 1
 _MOST_MEBIBYTES, _MOST_KEYS, _MOST_VALUES, _MOST_COMBINATIONS = 1, 64, 10_000, 2_000_000
+_KEYS = ("version", "problem", "settings")
 _RANGE_KEYS = ("values", "min", "max", "step")
 Axes = dict[str, list[Word]]
 
@@ -101,9 +102,9 @@ def read_file(path: Path) -> dict[str, Any]:
     return written
 
 
-def own_sweep(written: Mapping[str, Any], keys: Sequence[str] = ("version", "problem", "settings")) -> Sweep:
-    for key in written.keys() - keys:
-        raise unknown("key of a sweep:", key, keys)
+def own_sweep(written: Mapping[str, Any]) -> Sweep:
+    for key in written.keys() - _KEYS:
+        raise unknown("key of a sweep:", key, _KEYS)
     if written.get("version") != VERSION:
         raise InputError(f"a sweep needs version = {VERSION}, not {written.get('version')!r}")
     return Sweep(section(written, "problem"), section(written, "settings"))
