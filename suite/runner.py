@@ -118,7 +118,9 @@ def _worker_arguments(settings: Settings, scratch: str) -> list[str]:
 
 
 def _default_jobs(settings: Settings) -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    from treadle.targets import usable_cores
+
+    cores = usable_cores()
     named = len(settings.cases) * max(1, len(settings.devices))
     return min(cores, named or cores, _MOST_DEFAULT_JOBS)
 

@@ -1,8 +1,9 @@
-"""Reading a file that is parsed whole, up to a stated size."""
+"""Reading a file whole, up to a stated size, and writing one whole."""
 
 from __future__ import annotations
 
 import io
+import uuid
 from pathlib import Path
 
 from treadle.errors import InputError
@@ -25,3 +26,13 @@ def read_utf8(path: Path, kind: str, mebibytes: int) -> str:
         return io.TextIOWrapper(io.BytesIO(read_limited(path, kind, mebibytes)), "utf-8-sig").read()
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text, as a {kind} must be. Save it as UTF-8.") from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new one."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

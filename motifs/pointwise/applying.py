@@ -11,6 +11,7 @@ import numpy as np
 from treadle.errors import InputError, unknown
 from treadle.graph import Tensor, as_tensor, constant, elementwise, example, positions_along
 from treadle.graph.sizes import Symbolic
+from treadle.graph.tensor import python_scalar
 from treadle.graph.terms import working_type
 from treadle.lang import DType, boolean, f32, f64, i32, i64, u8, u64
 from treadle.lang.types import promote
@@ -49,7 +50,7 @@ def check_count(extents: Sequence[int], what: str) -> None:
 
 
 def as_operand(value: Any, name: str) -> Operand:
-    value = int(value) if isinstance(value, Symbolic) else value.item() if isinstance(value, np.generic) else value
+    value = int(value) if isinstance(value, Symbolic) else python_scalar(value)
     return value if isinstance(value, int | float) else as_tensor(value, name)
 
 

@@ -19,7 +19,7 @@ from treadle.graph.terms import inputs_first, working_type
 from treadle.graph.views import Shape, broadcast_shape, merged_axes, strides_after_reshape
 from treadle.lang import DType, Value, as_value, f32, f64, i64, larger, pointer, select, trace
 from treadle.lang.tracing import mistake
-from treadle.lang.types import promote
+from treadle.lang.types import UNSIGNED, promote
 from treadle.lang.value import agree
 from treadle.runtime.arrays import dense_strides, dtype_of
 from treadle.runtime.libraries import library_of
@@ -46,7 +46,17 @@ def floor_divide(a: Any, b: Any) -> Any:
     if not isinstance(a, Value) or (isinstance(b, int | float) and b > 0):
         return a // b
     a, b = agree(a, b)
-    return a // b if a.dtype.is_float else select(b == 0, 0, select(b < 0, -a, a) // select(b == 0, 1, abs(b)))
+    return a // b if a.dtype.is_float else divide_integers(a, b, toward_zero=False)
+
+
+def divide_integers(a: Value, b: Value, toward_zero: bool) -> Value:
+    """Magnitudes are divided, as unsigned numbers: the least integer's fits no signed type of its size."""
+    if a.dtype.kind != "int":
+        return select(b == 0, 0, a // select(b == 0, 1, b))
+    top, bottom = (abs(x).view(UNSIGNED[x.dtype.bits]) for x in (a, b))
+    is_negative = (a < 0) != (b < 0)
+    size = divide_integers(top if toward_zero else select(is_negative, top + bottom - 1, top), bottom, True)
+    return select(is_negative, -size.view(a.dtype), size.view(a.dtype))
 
 
 def remainder(a: Any, b: Any) -> Any:

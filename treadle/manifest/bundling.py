@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
 
 from treadle.errors import InputError, TreadleError
+from treadle.files import write_whole
 from treadle.manifest.building import Built
 from treadle.manifest.index import (
     INDEX,
@@ -95,10 +95,10 @@ class Bundling:
         added = [name for name in (*files, INDEX) if not (self.folder / name).exists()]
         try:
             if INDEX in added:  # It marks the folder as a bundle, even if this process is killed.
-                self._replace(INDEX, msgspec.json.encode(Index.empty()))
+                write_whole(self.folder / INDEX, msgspec.json.encode(Index.empty()))
             for name, content in files.items():
-                self._replace(name, content)
-            self._replace(INDEX, index)
+                write_whole(self.folder / name, content)
+            write_whole(self.folder / INDEX, index)
         except OSError:
             for name in added:
                 (self.folder / name).unlink(missing_ok=True)
@@ -106,11 +106,3 @@ class Bundling:
         before, after = ({name for k in x.kernels for name in (k.code, k.assembly)} for x in (self.old, self.index))
         for name in before - after:
             (self.folder / name).unlink(missing_ok=True)
-
-    def _replace(self, name: str, content: bytes) -> None:
-        draft = self.folder / f".{uuid.uuid4().hex}.draft"
-        try:
-            draft.write_bytes(content)
-            draft.replace(self.folder / name)
-        finally:
-            draft.unlink(missing_ok=True)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import uuid
 from pathlib import Path
 
 import platformdirs
+
+from treadle.files import write_whole
 
 
 def folder() -> Path:
@@ -30,12 +31,7 @@ def fetch(key: str) -> bytes | None:
 
 def keep(key: str, code: bytes) -> bytes:
     """Stores the code atomically, and returns it. A folder that cannot be written only costs a later compile."""
-    draft = folder() / f"{key}.{uuid.uuid4().hex}.draft"
     with contextlib.suppress(OSError):
-        try:
-            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(folder() / key)
-        finally:
-            draft.unlink(missing_ok=True)
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_whole(folder() / key, hashlib.sha256(code).digest() + code)
     return code

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from treadle.errors import InputError
+from treadle.graph.tensor import python_scalar
 from treadle.lang import DType
 from treadle.runtime.arrays import dtype_of
 
@@ -24,7 +25,7 @@ class FlatCall:
 
     def _marked(self, value: Any, listed: bool = False) -> Any:
         """Whole numbers stay run-time values, except in a list, which is a table that the plan holds."""
-        value = value.item() if isinstance(value, np.generic) else value
+        value = python_scalar(value)
         if value is None or isinstance(value, str | bool | float):
             return value
         if isinstance(value, torch.Tensor):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import msgspec
 import tomli_w
 
 from treadle.errors import InputError
+from treadle.files import write_whole
 from treadle.routing.tuned import VERSION, Routes, Winner, read_routes
 from treadle.tuning.candidates import Candidate
 from treadle.tuning.trial import Outcome
@@ -29,16 +29,11 @@ class _Line(msgspec.Struct):
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one. A link is followed, and stays a link."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
+    """A link is followed, and stays a link."""
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        write_whole(path.resolve(), content)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,8 @@ import numpy as np
 from treadle import lang
 from treadle.errors import InputError
 from treadle.graph import Tensor, elementwise
-from treadle.graph.tensor import floor_divide, remainder
+from treadle.graph.tensor import divide_integers, remainder
 from treadle.lang import boolean, f64, select
-from treadle.lang.types import DTYPES
 from treadle.motifs import activations
 from treadle.motifs.checks import float_tensor
 from treadle.motifs.pointwise import modes
@@ -27,13 +26,7 @@ from treadle.onnx.values import Value, is_known
 def divide(a: Any, b: Any) -> Any:
     """Integers round toward zero."""
     a, b = lang.value.agree(a, b)
-    if a.dtype.is_float:
-        return a / b
-    if a.dtype.kind == "uint":
-        return floor_divide(a, b)
-    unsigned = DTYPES[f"u{8 * a.dtype.size}"]  # The least integer's magnitude fits no signed type of its size.
-    size = floor_divide(abs(a).view(unsigned), abs(b).view(unsigned)).view(a.dtype)
-    return select((a < 0) != (b < 0), -size, size)
+    return a / b if a.dtype.is_float else divide_integers(a, b, toward_zero=True)
 
 
 def _toward_zero(top: Any, bottom: Any) -> Any:
