@@ -32,7 +32,7 @@ from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.packing import Packed
 from treadle.motifs.matmul.tokens import Tokens
 from treadle.motifs.matmul.weights import PackedStrips, PlainStrips, Strips, TurnedStrips
-from treadle.motifs.rows.sweep import operands_read
+from treadle.motifs.rows.sweep import read_along_rows
 
 #: (slot in the tile, row from the first band, lanes) -> finished sums.
 ReadSums = Callable[[Index, Index, int], Value]
@@ -157,7 +157,7 @@ class Epilogue:
     def prefetch(self) -> None:
         """Asks the cache for the matrices that it reads, such as a residual."""
         (me, threads), order = self.team, self.segment.shape.arrangement
-        for term in operands_read(self.segment.sinks) if type(order) is InOrder else ():
+        for term in read_along_rows(self.segment.sinks) if type(order) is InOrder else ():
             lines = -(-self.bands * TILE_ROWS * term.dtype.size // 128)
             for item in loop(me, self.used * lines, threads):
                 column = self.band * TILE_ROWS + item % lines * (128 // term.dtype.size)

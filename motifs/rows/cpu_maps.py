@@ -23,6 +23,7 @@ from treadle.graph import (
 from treadle.lang import Target, Value
 from treadle.motifs.rows.repeats import is_repeating
 from treadle.motifs.rows.schedules import MapRows
+from treadle.motifs.rows.sweep import operands_read
 
 #: The elements in a task.
 TASK = 1 << 14
@@ -47,8 +48,7 @@ def cpu_map(
     """The schedule and its blocks. A plain map reads every operand only at the place that it writes."""
     target, terms = arguments.plan.target, list(walk(sinks))
     repeating = _repeating(arguments, terms, target.lanes) if is_plain else ()
-    read = (term for term in walk(source for sink in sinks for source in sink.inputs[1:]) if isinstance(term, Operand))
-    reads_much = any(all(step != 0 for _, step in (*term.rows, *term.columns)) for term in read)
+    reads_much = any(all(step != 0 for _, step in (*term.rows, *term.columns)) for term in operands_read(sinks))
     # An odd number, since streams a power of two apart compete for the same sets of the cache.
     streams = 3 if is_plain and reads_much and not repeating and rows * width >= _FROM_MEMORY else 1
     chunk = TASK // 2 if repeating else TASK * (8 if streams > 1 else 1)

@@ -28,7 +28,7 @@ from treadle.lang import (
 )
 from treadle.lang.types import UNSIGNED
 from treadle.motifs.rows.repeats import laid_out
-from treadle.motifs.rows.sweep import Sweep, operands_read, prefetch_row
+from treadle.motifs.rows.sweep import Sweep, prefetch_row, read_along_rows
 
 #: The blocks on each multiprocessor that may start while the launch before runs.
 _EARLY_BLOCKS = 8
@@ -163,7 +163,7 @@ class MapRuns(RowKernel):
 
     def anticipate(self, block: Value) -> None:
         is_deep, _, first = self.place(block)
-        for term in operands_read(self.sinks):
+        for term in read_along_rows(self.sinks):
             # Requests for one line queue up, so only the first block asks for what rows share.
             is_mine = self.runs.per_row is None or not _is_shared(term) or block == 0
             with when((thread_index() % max(128 // (self.runs.lanes * term.dtype.size), 1) == 0) & is_mine):
@@ -231,7 +231,7 @@ class ReduceRows(RowKernel):
 
     def anticipate(self, block: Value) -> None:
         row = block.to(i64) * parameter(self.height) + thread_index() // self.team
-        for term in operands_read(self.sinks + self.row_sinks):
+        for term in read_along_rows(self.sinks + self.row_sinks):
             with when(row < (1 if _is_shared(term) else parameter(self.rows))):
                 prefetch_row([term], row, dimension(self.width), self.team)
 

@@ -135,6 +135,9 @@ def prefetch_row(terms: Iterable[Term], row: Index, width: Index, team: int) -> 
 
 
 def operands_read(sinks: Iterable[Term]) -> list[Operand]:
-    """The arrays that the sinks read along their rows."""
     terms = walk(source for sink in sinks for source in sink.inputs[1:])
-    return [term for term in terms if isinstance(term, Operand) and term.columns == ((0, 1),)]
+    return [term for term in terms if isinstance(term, Operand)]
+
+
+def read_along_rows(sinks: Iterable[Term]) -> list[Operand]:
+    return [term for term in operands_read(sinks) if term.columns == ((0, 1),)]
