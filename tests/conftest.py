@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from treadle.cli import main
 from treadle.runtime import device as runtime
 from treadle.runtime import open_device
 
@@ -52,3 +53,15 @@ def sm_90(request):
     if not open_device(request.param).target.has("copy_box"):
         pytest.skip("needs Hopper")
     return request.param
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `treadle` with the words of a line, then whole arguments. It returns the status, the output and errors."""
+
+    def run(line, *arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([*line.split(), *map(str, arguments)])
+        return ended.value.code, *capsys.readouterr()
+
+    return run

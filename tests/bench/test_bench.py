@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +14,6 @@ from treadle.bench.llama_cpp import LlamaCpp
 from treadle.bench.models import ModelBench, Task, check_tokens
 from treadle.bench.probes import Read
 from treadle.bench.report import Cost, Row
-from treadle.cli import main
 from treadle.errors import TreadleError
 from treadle.manifest import read_manifest
 from treadle.manifest.questions import describe_call
@@ -26,27 +24,6 @@ from treadle.suite.reference import flatten, from_function, interpret
 from treadle.targets import Module, find_target
 
 ATTENTION = {"m": 40, "s": 40, "kv_heads": 1, "group": 2, "d": 32}
-
-
-@pytest.fixture
-def treadle(capsys, monkeypatch):
-    monkeypatch.setattr(timing, "SPIN_SECONDS", 0)
-    monkeypatch.setattr(peers, "MOST_COPIES", 2)
-
-    def run(line):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        return ended.value.code, *capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def model_file(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
-    import random_gguf
-
-    return random_gguf.ensure("tiny", "Q4_K_M", tmp_path)
 
 
 def test_the_read_probe_reads_every_word_that_it_counts(kind_of_device):
@@ -80,7 +57,7 @@ def test_the_compiler_drops_none_of_a_probes_arithmetic(target, probe, options, 
 
 
 @pytest.mark.parametrize("op", read_manifest().entries)
-def test_every_op_is_checked_and_counted(op, treadle):
+def test_every_op_is_checked_and_counted(op):
     from treadle.bench.calls import CallBench
 
     entry = read_manifest().entry(op)
@@ -136,8 +113,8 @@ def expected_of(call, keywords):
     return [estimate.value for estimate, _ in expected.results] or [expected.changed["cache"].value]
 
 
-def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
-    status, out, _ = treadle(f"bench matmul --n 32 --k 64 --device cpu --json --plot {tmp_path}/chart.png")
+def test_an_op_as_json_and_as_a_plot(cli, tmp_path):
+    status, out, _ = cli(f"bench matmul --n 32 --k 64 --device cpu --json --plot {tmp_path}/chart.png")
     report = json.loads(out)
     (row,) = report["rows"]
     assert status == 0 and set(report["limits"]) == {"read", "f32", "int8"}
@@ -145,8 +122,8 @@ def test_an_op_as_json_and_as_a_plot(treadle, tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_a_model(treadle, model_file):
-    status, out, _ = treadle(f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu")
+def test_a_model(cli, model_file):
+    status, out, _ = cli(f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu")
     assert status == 0 and "prefill 9" in out and "decode batch 2 depth 5" in out
 
 
@@ -183,11 +160,11 @@ def test_decodes_share_of_the_read_rate_counts_only_steps_of_decode(model_file, 
     assert row.notes[0] == "in turns, 1 beside 5.0 GB/s" and ("in cache" in row.notes[-1]) == (size == 1e6)
 
 
-def test_a_models_profile_counts_each_weight_once(treadle, model_file, monkeypatch):
+def test_a_models_profile_counts_each_weight_once(cli, model_file, monkeypatch):
     monkeypatch.setattr(profiles, "_ROUNDS", 1)
     monkeypatch.setattr(profiles, "measure_limits", lambda _: {"read": 1e9})
     line = f"bench --model {model_file} --prompt 9 --generate 3 --depth 5 --batch 2 --device cpu --profile --json"
-    prefill, decode = json.loads(treadle(line)[1])["profiles"]
+    prefill, decode = json.loads(cli(line)[1])["profiles"]
     assert (prefill["name"], decode["name"]) == ("prefill 9", "decode batch 2 depth 5")
     least = cost_of_step(load_model(model_file, "cpu"), 2, 1, 5)
     costs = [launch["cost"] for launch in decode["launches"]]
@@ -228,19 +205,19 @@ def test_llama_cpp_is_asked_for_the_same_work(model_file, tmp_path):
         ("suite --quantize q4_0", "--quantize needs --model"),
     ],
 )
-def test_wrong_use(treadle, line, words):
-    status, _, error = treadle(line)
+def test_wrong_use(cli, line, words):
+    status, _, error = cli(line)
     assert status == 2 and words in error
 
 
-def test_a_built_model_compiles_nothing_more(treadle, model_file, tmp_path, monkeypatch):
+def test_a_built_model_compiles_nothing_more(cli, model_file, tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
     script = (
         "import treadle, treadle.targets as t; del t.Module._compile\n"
         f"list(treadle.load_model({str(model_file)!r}, 'cpu').stream([1] * 7, 3))"
     )
     assert "_compile" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert treadle(f"build --model {model_file} --context 12 --target host")[0] == 0
+    assert cli(f"build --model {model_file} --context 12 --target host")[0] == 0
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

@@ -7,7 +7,6 @@ from oracle import normal
 import treadle
 from treadle import InputError, ops
 from treadle.bench import profiles
-from treadle.cli import main
 from treadle.lang import Value
 
 X, W = normal(1, 256), treadle.quantize(normal(64, 256) / 16, "q8_0")
@@ -37,14 +36,13 @@ def test_a_profile_counts_what_each_launch_touches_and_changes_nothing(kind_of_d
     assert product.name in str(profile) and sum(count for _, count in profile.kernels) == len(profile.launches)
 
 
-def test_a_route_map_agrees_with_each_route(tmp_path, capsys):
+def test_a_route_map_agrees_with_each_route(tmp_path, cli):
     asked = {"n": 4096, "k": 4096, "weight": "q4_k", "target": "sm_90"}
     ranges = treadle.route_map("matmul", **asked).ranges
     assert [family for family, *_ in ranges] == ["vector", "skinny", "tiled"] and ranges[-1][2] == 4096
     assert all(treadle.route("matmul", m=m, **asked).family == family for family, *ends in ranges for m in ends)
-    with pytest.raises(SystemExit, match="0"):
-        main(["route", "attention", "--size", "s=300", "--plot", str(tmp_path / "a map.svg")])
-    assert "attention-f16" in (tmp_path / "a map.svg").read_text() and "chosen" in capsys.readouterr().out
+    status, output, _ = cli("route attention --size s=300 --plot", tmp_path / "a map.svg")
+    assert status == 0 and "attention-f16" in (tmp_path / "a map.svg").read_text() and "chosen" in output
     with pytest.raises(InputError, match="covers every m"):
         treadle.route_map("matmul", m=4)
 

@@ -2,17 +2,11 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from treadle.bench.models import Task
 from treadle.bench.report import Cost, Row
-
-
-@pytest.fixture(autouse=True)
-def scripts(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
 
 
 def test_the_gpu_table_runs_on_past_a_failing_row(tmp_path):
@@ -72,10 +66,9 @@ def test_the_wide_table_checks_and_then_sorts_by_gap(monkeypatch):
     import wide
     from table import OpCall
 
-    from treadle.runtime import open_device, timing
+    from treadle.runtime import open_device
     from treadle.suite.judge import WrongResult
 
-    monkeypatch.setattr(timing, "SPIN_SECONDS", 0)
     work, cpu = OpCall("set_rows", {"m": 3, "s": 9, "k": 33}, "f32"), open_device("cpu")
     assert set(wide.prepare(work, cpu)().peers) == {"numpy f32", "torch f32"}
     monkeypatch.setattr(wide, "_placing", lambda device: lambda array: array * 2 if array.ndim > 1 else array)

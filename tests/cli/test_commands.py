@@ -6,18 +6,6 @@ import sys
 
 import pytest
 
-from treadle.cli import main
-
-
-@pytest.fixture
-def treadle(capsys):
-    def run(line):
-        with pytest.raises(SystemExit) as ended:
-            main(line.split())
-        return ended.value.code, *capsys.readouterr()
-
-    return run
-
 
 def test_starting_imports_nothing_heavy():
     script = "import sys\nfrom treadle.cli import main\ntry: main()\nfinally: print(*sys.modules, file=sys.stderr)"
@@ -25,15 +13,15 @@ def test_starting_imports_nothing_heavy():
     assert "Commands:" in run.stdout and not {"numpy", "llvmlite", "pytest", "networkx"} & set(run.stderr.split())
 
 
-def test_route_as_json(treadle):
-    status, output, _ = treadle("route matmul --m 4 --n 4096 --k 4096 --weight Q4_K --target sm_90 --json")
+def test_route_as_json(cli):
+    status, output, _ = cli("route matmul --m 4 --n 4096 --k 4096 --weight Q4_K --target sm_90 --json")
     route = json.loads(output)
     assert (status, route["family"]) == (0, "skinny") and route["kernels"]
     assert {lost["family"] for lost in route["rejected"] if lost["reason"]} >= {"vector", "tiled"}
 
 
-def test_route_takes_other_dimensions(treadle):
-    assert "S<=2048" in treadle("route attention --size s=2000 --variant causal")[1]
+def test_route_takes_other_dimensions(cli):
+    assert "S<=2048" in cli("route attention --size s=2000 --variant causal")[1]
 
 
 @pytest.mark.parametrize(
@@ -49,30 +37,30 @@ def test_route_takes_other_dimensions(treadle):
         ),
     ],
 )
-def test_show_assembly(treadle, target, instruction, resources):
-    status, output, _ = treadle(f"show matmul --m 4 --weight q4_0 --target {target} --asm")
+def test_show_assembly(cli, target, instruction, resources):
+    status, output, _ = cli(f"show matmul --m 4 --weight q4_0 --target {target} --asm")
     assert status == 0 and instruction in output and re.search(resources, output)
 
 
-def test_show_ir(treadle):
-    assert "kernel reduce(" in treadle("show rms_norm --k 64 --ir")[1]
+def test_show_ir(cli):
+    assert "kernel reduce(" in cli("show rms_norm --k 64 --ir")[1]
 
 
-def test_devices_accounts_for_every_kind(treadle):
-    assert re.fullmatch(r"cpu .*threads.*\n(cuda.*\n)+(hip.*\n)+sim:TARGET .*sm_90.*\n", treadle("devices")[1])
+def test_devices_accounts_for_every_kind(cli):
+    assert re.fullmatch(r"cpu .*threads.*\n(cuda.*\n)+(hip.*\n)+sim:TARGET .*sm_90.*\n", cli("devices")[1])
 
 
-def test_check_prints_error_and_speed(treadle):
-    status, output, _ = treadle("build --filter ^rope$ --target host --check")
+def test_check_prints_error_and_speed(cli):
+    status, output, _ = cli("build --filter ^rope$ --target host --check")
     assert status == 0 and re.search(r"rope-f32-m1\S+ +\d\.\de-0[78] +1\.0e-05 +[\d.]+ us", output)
 
 
-def test_a_failed_check_writes_no_bundle(treadle, monkeypatch, tmp_path):
+def test_a_failed_check_writes_no_bundle(cli, monkeypatch, tmp_path):
     from treadle.motifs.rope import Partner
     from treadle.suite.reference import hooks
 
     monkeypatch.setitem(hooks.HOOKS, Partner, lambda operation, node, x: x)
-    status, output, _ = treadle(f"build --filter ^rope$ --target host --check --out {tmp_path}/out")
+    status, output, _ = cli(f"build --filter ^rope$ --target host --check --out {tmp_path}/out")
     assert status == 1 and "FAILED" in output and not (tmp_path / "out").exists()
 
 
@@ -91,6 +79,6 @@ def test_a_failed_check_writes_no_bundle(treadle, monkeypatch, tmp_path):
         ("build --target sm_87 --check", 1, "needs the hardware"),
     ],
 )
-def test_an_expected_error_is_two_lines_at_most(treadle, line, status, message):
-    actual, output, error = treadle(line)
+def test_an_expected_error_is_two_lines_at_most(cli, line, status, message):
+    actual, output, error = cli(line)
     assert (actual, output) == (status, "") and message in error and len(error.splitlines()) <= 2

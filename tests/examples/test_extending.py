@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,25 +9,12 @@ import pytest
 
 import treadle
 from treadle import InputError, ops
-from treadle.cli import main
 from treadle.manifest import Call, read_manifest
 from treadle.motifs.formats import FORMATS
 from treadle.suite.selection import kernel_cases
 from treadle.targets.catalogue import target_names
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def script(monkeypatch, capsys):
-    """Runs an example, and returns what it printed."""
-
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 @pytest.fixture
@@ -77,9 +63,8 @@ def test_each_mistake_is_reported_at_its_own_line(script):
         assert cause in report and code in source[int(re.findall(r"at \S*mistakes.py:(\d+)", report)[0]) - 1]
 
 
-def test_the_bundle_serves_the_widths_that_it_lists_and_no_other(script, tmp_path):
-    with pytest.raises(SystemExit, match="0"):
-        main(["build", str(EXAMPLES / "bundle/manifest.toml"), "--target", "host", "--out", str(tmp_path)])
+def test_the_bundle_serves_the_widths_that_it_lists_and_no_other(cli, script, tmp_path):
+    assert cli("build --target host --out", tmp_path, EXAMPLES / "bundle/manifest.toml")[0] == 0
     assert "1000 tokens of width 4096" in script("bundle/serve.py", tmp_path)
     x = np.ones((64, 512), np.float32)
     with pytest.raises(InputError, match="not built for"):

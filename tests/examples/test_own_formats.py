@@ -5,7 +5,6 @@ import pytest
 
 import treadle
 from treadle import InputError
-from treadle.cli import main
 from treadle.motifs.formats import FORMATS, Field, bits, half
 from treadle.motifs.formats.legacy import Q4_0
 
@@ -51,12 +50,11 @@ def test_a_description_that_kernels_would_misread_is_refused(changes, message):
     assert "mine" not in FORMATS and FORMATS["q4_0"] is Q4_0
 
 
-def test_a_bundle_refuses_a_format_that_has_changed_under_its_name(tmp_path):
+def test_a_bundle_refuses_a_format_that_has_changed_under_its_name(cli, tmp_path):
     floats, rows = np.arange(512.0).reshape(16, 32), np.int32([3])
     weight = treadle.quantize(floats, mine())
     (tmp_path / "manifest.toml").write_text(MANIFEST)
-    with pytest.raises(SystemExit, match="0"):
-        main(["build", str(tmp_path / "manifest.toml"), "--target", "host", "--out", str(tmp_path / "out")])
+    assert cli("build --target host --out", tmp_path / "out", tmp_path / "manifest.toml")[0] == 0
     assert np.array_equal(treadle.load_library(tmp_path / "out").get_rows(weight, rows), weight.dequantize()[rows])
     with pytest.raises(InputError, match="mine has changed since the bundle was built"):
         treadle.load_library(tmp_path / "out").get_rows(treadle.quantize(floats, mine(zero=7)), rows)

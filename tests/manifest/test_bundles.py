@@ -10,7 +10,6 @@ import pytest
 
 import treadle
 from treadle import InputError, ops
-from treadle.cli import main
 from treadle.manifest import Call, read_manifest
 from treadle.manifest.building import plan_all
 from treadle.manifest.index import read_index
@@ -38,19 +37,13 @@ for tokens in (0, 1, 2, 7, 33, 300, 5000):
 """
 
 
-def build(*arguments):
-    with pytest.raises(SystemExit) as ended:
-        main(["build", *map(str, arguments)])
-    return ended.value.code
-
-
 def contents(folder):
     return {path.name: (path.read_bytes(), path.stat().st_ino) for path in folder.iterdir()}
 
 
 @pytest.fixture
-def bundle(manifest):
-    assert build(manifest, "--target", "host", "--out", manifest.parent / "out") == 0
+def bundle(cli, manifest):
+    assert cli("build --target host --out", manifest.parent / "out", manifest)[0] == 0
     return manifest.parent / "out"
 
 
@@ -61,8 +54,8 @@ def test_another_process_traces_and_compiles_nothing(bundle, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
-def test_constants_checks_writes_and_pairs_of_results_survive(tmp_path):
-    assert build("--filter", "^(rope_set_rows|add_rms_norm)$", "--target", "host", "--out", tmp_path) == 0
+def test_constants_checks_writes_and_pairs_of_results_survive(cli, tmp_path):
+    assert cli("build --filter ^(rope_set_rows|add_rms_norm)$ --target host --out", tmp_path)[0] == 0
     library, random = treadle.load_library(tmp_path), np.random.default_rng(0)
     x, positions = random.normal(size=(20, 8, 128)).astype("f"), np.arange(20, dtype=np.int32)
     caches = np.zeros((2, 50, 8, 128), np.float16)
@@ -121,8 +114,8 @@ def maps(tmp_path):
     return tmp_path / "maps.toml"
 
 
-def test_maps_that_share_code_keep_their_own_arguments(maps, tmp_path):
-    assert build(maps, "--filter", "into|subtract", "--target", "host", "--out", tmp_path / "out") == 0
+def test_maps_that_share_code_keep_their_own_arguments(cli, maps, tmp_path):
+    assert cli("build --filter into|subtract --target host --out", tmp_path / "out", maps)[0] == 0
     library = treadle.load_library(tmp_path / "out")
     for tokens in (1, 7, 3000, 50_000):
         x = np.arange(tokens * 96, dtype="f").reshape(tokens, 96)
@@ -161,16 +154,16 @@ def test_a_call_that_was_not_built_is_refused(bundle):
 
 
 @pytest.mark.parametrize(("target", "instruction"), [("sm_87", "mma.sync"), ("gfx90a", "v_mfma")])
-def test_another_chips_bundle_builds_here_and_is_refused(manifest, tmp_path, target, instruction):
-    assert build(manifest, "--target", target, "--out", tmp_path / "out") == 0
+def test_another_chips_bundle_builds_here_and_is_refused(cli, manifest, tmp_path, target, instruction):
+    assert cli("build --target", target, "--out", tmp_path / "out", manifest)[0] == 0
     assert any(instruction in path.read_text() for path in (tmp_path / "out").glob("*.s"))
     with pytest.raises(InputError, match=f"built for {target}, which this machine cannot run"):
         treadle.load_library(tmp_path / "out")
 
 
-def test_a_bundle_holds_maps(sm_90, tmp_path):
+def test_a_bundle_holds_maps(cli, sm_90, tmp_path):
     """The simulator cannot load compiled code, so only a real GPU runs it."""
-    assert build("--filter", "^gemm_batched$", "--target", "sm_90", "--out", tmp_path) == 0
+    assert cli("build --filter ^gemm_batched$ --target sm_90 --out", tmp_path)[0] == 0
     (stored,) = read_index(tmp_path).targets.values()
     launches = [launch for plan in stored.plans for launch in restore_plan(plan)[0].launches]
     words = [(name, launch) for launch in launches for name in stored.kernels[launch.schedule.key].parameters]
@@ -201,11 +194,11 @@ def test_only_sizes_are_evaluated(bundle, expression):
         treadle.load_library(bundle).capped_logits(x, x[0], weight)
 
 
-def test_a_rebuild_redoes_only_what_changed(manifest, bundle):
+def test_a_rebuild_redoes_only_what_changed(cli, manifest, bundle):
     (bundle / "notes.s").write_text("mine")
     before = contents(bundle)
     manifest.write_text(manifest.read_text("utf-8").replace('["Q4_0"] }', '["Q4_0"], variants = ["wide"] }'), "utf-8")
-    assert build(manifest, "--target", "host", "--out", bundle) == 0
+    assert cli("build --target host --out", bundle, manifest)[0] == 0
     after = contents(bundle)
     kept = before.keys() & after.keys() - {"index.json"}
     assert all(before[name] == after[name] for name in kept) and {"notes.s"} < kept
@@ -213,7 +206,7 @@ def test_a_rebuild_redoes_only_what_changed(manifest, bundle):
     assert len(after) == len(before)
 
 
-def test_a_failed_build_leaves_the_old_bundle_whole(manifest, bundle, monkeypatch, capsys):
+def test_a_failed_build_leaves_the_old_bundle_whole(cli, manifest, bundle, monkeypatch):
     before, written, write = contents(bundle), [], Path.write_bytes
 
     def fill_the_disk(path, content):
@@ -223,15 +216,15 @@ def test_a_failed_build_leaves_the_old_bundle_whole(manifest, bundle, monkeypatc
         return write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    assert build(manifest, "--target", "portable", "--out", bundle) == 1
-    assert "No space left" in capsys.readouterr().err and contents(bundle) == before
+    status, _, errors = cli("build --target portable --out", bundle, manifest)
+    assert status == 1 and "No space left" in errors and contents(bundle) == before
 
 
-def test_out_is_never_an_input_or_someone_elses_folder(manifest, tmp_path):
+def test_out_is_never_an_input_or_someone_elses_folder(cli, manifest, tmp_path):
     (tmp_path / "link").symlink_to(manifest)
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "index.json").write_text('{"version": 1}')
     before = manifest.read_bytes()
     for out in (manifest, tmp_path / "link", manifest.parent, tmp_path / "site"):
-        assert build(manifest, "--out", out) == 2
+        assert cli("build --out", out, manifest)[0] == 2
     assert manifest.read_bytes() == before and (tmp_path / "site" / "index.json").read_text() == '{"version": 1}'

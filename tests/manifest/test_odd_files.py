@@ -11,7 +11,6 @@ import tomli_w
 
 import treadle
 from treadle import InputError, hipdnn
-from treadle.cli import main
 from treadle.manifest import read_manifest
 from treadle.manifest.index import read_index
 from treadle.routing.tuned import read_routes
@@ -118,10 +117,9 @@ def test_a_damaged_file_is_read_or_raises_our_error(name, tmp_path):
     assert 0 < read < count / 2
 
 
-def test_no_damage_to_an_index_reaches_a_kernel(tmp_path):
+def test_no_damage_to_an_index_reaches_a_kernel(cli, tmp_path):
     manifest, out = write(tmp_path / "manifest.toml", tomli_w.dumps(MANIFEST).encode()), tmp_path / "out"
-    with pytest.raises(SystemExit, match="0"):
-        main(["build", str(manifest), "--target", "host", "--out", str(out)])
+    assert cli("build --target host --out", out, manifest)[0] == 0
     whole, content = read_index(out), json.loads((out / "index.json").read_text())
     for text in damaged("index.json", content, 300):
         with suppress(InputError):

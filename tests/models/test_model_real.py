@@ -8,7 +8,6 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from oracle import assert_close
 
 import treadle
-from treadle.cli import main
 from treadle.models import hub
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,12 +44,6 @@ def test_only_an_unreachable_hub_is_a_skip(failure, outcome, monkeypatch, tmp_pa
     assert caught.type is outcome
 
 
-def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as ended:
-        main(["run", *arguments])
-    return ended.value.code, *capsys.readouterr()
-
-
 def test_unquantised_logits_match_transformers(folder):
     model = treadle.load_model(NAME, "cpu")
     tokens = model.tokenizer.chat([{"role": "user", "content": QUESTION}])
@@ -58,8 +51,8 @@ def test_unquantised_logits_match_transformers(folder):
     assert_close(model.logits(tokens), reference(torch.tensor([tokens])).logits[0].detach(), 1e-4)
 
 
-def test_run_answers(folder, capsys):
-    status, reply, progress = run(capsys, NAME, QUESTION, "--quantize", "q8_0", "--max-tokens", "20")
+def test_run_answers(folder, cli):
+    status, reply, progress = cli("run", NAME, QUESTION, "--quantize", "q8_0", "--max-tokens", "20")
     assert status == 0 and "Paris" in reply and "Loading" in progress and "Loading" not in reply
 
 
@@ -72,6 +65,6 @@ def test_run_answers(folder, capsys):
         ([NAME, "Hi", "--device", "tpu"], "unknown device 'tpu'"),
     ],
 )
-def test_run_refuses_briefly(capsys, arguments, message):
-    status, reply, error = run(capsys, *arguments)
+def test_run_refuses_briefly(cli, arguments, message):
+    status, reply, error = cli("run", *arguments)
     assert (status, reply) == (2, "") and message in error and len(error.splitlines()) <= 2

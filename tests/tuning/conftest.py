@@ -1,7 +1,5 @@
 import pytest
 
-from treadle.cli import main
-
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
@@ -11,12 +9,11 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def command(capsys):
+def command(cli):
     """Runs a command line, and returns its exit status and all that it printed."""
 
     def run(line):
-        with pytest.raises(SystemExit) as ending:
-            main(line.split())
-        return ending.value.code, "".join(capsys.readouterr())
+        status, output, errors = cli(line)
+        return status, output + errors
 
     return run
