@@ -35,6 +35,15 @@ def cuda():
 
 
 @pytest.fixture
+def cuda_torch(cuda):
+    """PyTorch, where it can use the GPU."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
+@pytest.fixture
 def loaded(monkeypatch):
     """The names of the kernels that a device meets for the first time during the test."""
     names, trace = [], runtime.trace_schedule

@@ -11,10 +11,15 @@ import treadle
 bfloat16 = ml_dtypes.bfloat16
 F32, F16, COARSE = 1e-5, 2e-3, 1e-2
 MATMUL_ROUTES = ["vector", "skinny", "tiled"]
+BYTES = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn, "bf8": ml_dtypes.float8_e5m2}
 
 
 def normal(*shape, seed=0, dtype=np.float32):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def random_weight(format, *shape, seed=1):
+    return treadle.quantize(normal(*shape, seed=seed) / 16, format)
 
 
 def wide(array):
@@ -39,6 +44,11 @@ def q8_rows(values):
 
 def from_q8_rows(blocks):
     return gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q8_0)
+
+
+def expert_products(x, experts, ids):
+    """Each token's row times each of its experts."""
+    return np.einsum("tk,tunk->tun", wide(x), wide(experts)[ids])
 
 
 def silu(x):

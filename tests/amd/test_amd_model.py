@@ -1,10 +1,8 @@
 """A tiny Llama on simulated AMD chips."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
+import tiny
 
 import treadle
 
@@ -13,8 +11,7 @@ TOKENS = list(range(3, 300, 8))
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    tiny = runpy.run_path(str(Path(__file__).parent.parent / "models/tiny.py"))
-    return tiny["write_folder"](tiny["make_model"]("llama"), tmp_path_factory.mktemp("llama"))
+    return tiny.write_folder(tiny.make_model("llama"), tmp_path_factory.mktemp("llama"))
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx1151", "gfx1201"])

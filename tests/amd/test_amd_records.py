@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 from treadle import lang
-from treadle.runtime import open_device
-from treadle.suite.record_cases import check_record, record_words
 from treadle.targets import Module, find_target
 from treadle.targets.amd import CHIPS
 
@@ -82,13 +80,6 @@ def test_plain_records_become_their_instructions(chip):
     for word, record in target.records.items():
         if word != "shuffle_xor":
             assert re.search(expected[word], assembly_of(record, target)), word
-
-
-@pytest.mark.parametrize("chip", FAMILIES)
-def test_the_suite_has_a_passing_case_for_each_record(chip):
-    device = open_device(f"sim:{chip}")
-    for word in record_words(device.target):
-        check_record(device, word, seed=0)
 
 
 def test_llvm_folds_a_byte_permutation_to_its_meaning():

@@ -9,9 +9,7 @@ def test_torch_ops(script):
     assert "wrote row 5" in output and "QuantizedLinear(Weight(q8_0[256, 256])" in output
 
 
-def test_torch_ops_on_a_gpu(script, cuda):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+def test_torch_ops_on_a_gpu(script, cuda, cuda_torch):
     assert "wrote row 5" in script("torch_ops.py", cuda)
 
 

@@ -2,11 +2,22 @@
 
 from itertools import product
 
-import ml_dtypes
 import numpy as np
 import pytest
 from forcing import forced
-from oracle import F16, assert_close, bfloat16, normal, rms_norm, rope, silu, wide
+from oracle import (
+    BYTES,
+    F16,
+    assert_close,
+    bfloat16,
+    expert_products,
+    normal,
+    random_weight,
+    rms_norm,
+    rope,
+    silu,
+    wide,
+)
 
 import treadle
 from treadle import Array, Spec, ops
@@ -14,8 +25,6 @@ from treadle.graph import Tensor
 from treadle.runtime import open_device
 from treadle.runtime.device import trace_schedule
 from treadle.targets import find_target
-
-BYTES = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn, "bf8": ml_dtypes.float8_e5m2}
 
 
 def integers(*shape, seed=0, dtype=np.float16, most=2):
@@ -115,7 +124,7 @@ def test_a_reversed_stack(sm_90):
 @pytest.mark.parametrize("stream_k", [False, True])
 def test_segments_with_rope_and_a_gated_pair(sm_90, stream_k):
     x, gain, positions = normal(20, 512), normal(512), np.arange(20)
-    weights = [treadle.quantize(normal(rows, 512, seed=i) / 16, "f16") for i, rows in enumerate((96, 32, 32))]
+    weights = [random_weight("f16", rows, 512, seed=i) for i, rows in enumerate((96, 32, 32))]
     caches = np.full((2, 20, 1, 32), np.nan, np.float16)
     with forced("skinny_dense", tile_m=32, tile_n=64, panels=1, stream_k=stream_k):
         found = ops.norm_qkv.fresh()(x, gain, *weights, *caches, positions, positions, device=sm_90)
@@ -132,7 +141,7 @@ def test_experts(sm_90, is_packed, stream_k):
     w = treadle.quantize(experts, "f16") if is_packed else experts
     with forced("skinny_dense", tile_m=16, panels=1, stream_k=stream_k):
         found = ops.matmul_id.fresh()(x, w, ids, device=sm_90)
-    np.testing.assert_array_equal(found, np.einsum("tk,tunk->tun", wide(x), wide(experts)[ids]))
+    np.testing.assert_array_equal(found, expert_products(x, experts, ids))
 
 
 @pytest.mark.parametrize(

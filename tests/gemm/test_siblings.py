@@ -1,12 +1,10 @@
-import ml_dtypes
 import numpy as np
 import pytest
-from oracle import COARSE, F16, F32, MATMUL_ROUTES, assert_close, normal, wide
+from oracle import BYTES, COARSE, F16, F32, MATMUL_ROUTES, assert_close, normal, wide
 
 import treadle
 from treadle import InputError, Spec, ops
 
-BYTES = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn, "bf8": ml_dtypes.float8_e5m2}
 PROBLEMS = [(5, 24, 72), (70, 24, 72), (0, 8, 8), (1, 40, 16), (3, 8, 0)]
 
 

@@ -14,11 +14,10 @@ from treadle.models import batch
 from treadle.runtime import open_device
 
 TOKENS = np.random.default_rng(0).integers(3, 300, size=200).tolist()
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 SETTINGS = {
     "llama": {},
     "mistral": {"sliding_window": 4},
-    "qwen2": {"tie_word_embeddings": True, "rope_parameters": YARN},
+    "qwen2": {"tie_word_embeddings": True, "rope_parameters": tiny.YARN},
     "qwen3": {},
     "qwen3moe": {},
 }

@@ -12,9 +12,8 @@ from treadle.runtime import open_device
 from treadle.suite.judge import WrongResult
 from treadle.suite.model_steps import ModelJudge, fewest_layers, model_cases
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {
-    "llama": ("q4_0", {"num_hidden_layers": 3, "rope_parameters": YARN}),
+    "llama": ("q4_0", {"num_hidden_layers": 3, "rope_parameters": tiny.YARN}),
     "qwen2": ("f32", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3moe": ("q8_0", {}),
 }

@@ -137,8 +137,8 @@ def decoder_feeds(ids, past=None, layers=2, length=None):
     return {"input_ids": ids, "attention_mask": mask, **dict(zip(names, past))}
 
 
-def bert(layers=2):
-    """An encoder with random weights, spelt out as PyTorch exported all-MiniLM-L6-v2."""
+def bert():
+    """An encoder of two layers with random weights, spelt out as PyTorch exported all-MiniLM-L6-v2."""
     rng, nodes = np.random.default_rng(0), []
     constants = {"zero": [0], "one": [1], "two": [2], "middle": [1, 2], "split": [HEADS, HEAD], "joined": [HIDDEN]}
     numbers = {"1": 1, "2": 2, "half": 0.5, "root2": 2**0.5, "root": HEAD**0.5, "epsilon": 1e-12, "lowest": -3.4e38}
@@ -169,7 +169,7 @@ def bert(layers=2):
     places = step("Slice", "positions", "zero", step("Gather", step("Shape", "ids"), "one"), "one")
     x = norm(step("Add", step("Gather", stored(VOCAB, HIDDEN), "ids"), step("Gather", stored(64, HIDDEN), places)))
     mask = step("Mul", step("Sub", "1", step("Cast", step("Unsqueeze", "mask", "middle"), to=1)), "lowest")
-    for _ in range(layers):
+    for _ in range(2):
         scores = step("Div", step("MatMul", heads(x, 0, 2, 1, 3), heads(x, 0, 2, 3, 1)), "root")
         mixed = step("MatMul", step("Softmax", step("Add", scores, mask), axis=-1), heads(x, 0, 2, 1, 3))
         x = norm(

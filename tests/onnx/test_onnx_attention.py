@@ -104,11 +104,21 @@ def test_skip_norms_agree_with_onnxruntime(kind_of_device, operator, inputs):
     assert_close(Session(model, kind_of_device).run(None, feeds), reference(model, feeds))
 
 
+def attention_feeds(seed, value_size, mask_rows):
+    rng = np.random.default_rng(seed)
+    shapes = {"q": (2, 3, 5, 16), "k": (2, 3, 16, 7), "v": (2, 3, 7, value_size), "mask": (2, 1, mask_rows, 7)}
+    return {name: normal(rng, *shape) for name, shape in shapes.items()}
+
+
+def assert_right_and_fused(model, feeds, fused):
+    session = Session(model, "cpu")
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    assert ("attention" in str(session.plan())) == fused
+
+
 @pytest.mark.parametrize(("value_size", "axis", "fused"), [(16, -1, True), (8, -1, False), (16, 2, False)])
 def test_attention_spelt_out_is_recognised_only_where_it_is_attention(value_size, axis, fused):
-    rng = np.random.default_rng(6)
-    shapes = {"q": (2, 3, 5, 16), "k": (2, 3, 16, 7), "v": (2, 3, 7, value_size), "mask": (2, 1, 1, 7)}
-    feeds = {name: normal(rng, *shape) for name, shape in shapes.items()}
+    feeds = attention_feeds(6, value_size, mask_rows=1)
     nodes = [
         node("MatMul", "q,k", "scores"),
         node("Div", "scores,four", "scaled"),
@@ -117,17 +127,13 @@ def test_attention_spelt_out_is_recognised_only_where_it_is_attention(value_size
         node("MatMul", "weights,v"),
     ]
     model = model_of(nodes, feeds, {"four": np.float32(4)})
-    session = Session(model, "cpu")
-    assert_close(session.run(None, feeds), reference(model, feeds))
-    assert ("attention" in str(session.plan())) == fused
+    assert_right_and_fused(model, feeds, fused)
 
 
 @pytest.mark.parametrize(("value_size", "fused"), [(16, True), (8, False)])
 def test_attention_as_pytorch_exports_it(value_size, fused):
     """Q and K each take the root of the scale, and a query that sees no key gives zeros."""
-    rng = np.random.default_rng(7)
-    shapes = {"q": (2, 3, 5, 16), "k": (2, 3, 16, 7), "v": (2, 3, 7, value_size), "mask": (2, 1, 5, 7)}
-    feeds = {name: normal(rng, *shape) for name, shape in shapes.items()}
+    feeds = attention_feeds(7, value_size, mask_rows=5)
     feeds["mask"][1, :, 2] = -np.inf
     nodes = [
         node("Mul", "q,half", "queries"),
@@ -141,6 +147,4 @@ def test_attention_as_pytorch_exports_it(value_size, fused):
         node("MatMul", "narrowed,v"),
     ]
     model = model_of(nodes, feeds, {"half": np.float32([0.5]), "zero": np.float32([0])})
-    session = Session(model, "cpu")
-    assert_close(session.run(None, feeds), reference(model, feeds))
-    assert ("attention" in str(session.plan())) == fused
+    assert_right_and_fused(model, feeds, fused)

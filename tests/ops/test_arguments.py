@@ -106,6 +106,7 @@ class Foreign:
 
 
 def from_dlpack(array):
+    """Treadle looks for this name in the module that defines an array's class."""
     return Foreign(np.from_dlpack(array))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import oracle
 import pytest
 from forcing import forced
-from oracle import COARSE, F16, assert_close, bfloat16, normal, silu, wide
+from oracle import COARSE, F16, assert_close, bfloat16, expert_products, normal, random_weight, silu, wide
 
 import treadle
 from treadle import ops
@@ -12,32 +12,35 @@ from treadle.motifs.attention.routes import ATTENTION
 from treadle.runtime import open_device
 
 
-def weight(format, *shape, seed=1):
-    return treadle.quantize(normal(*shape, seed=seed) / 16, format)
-
-
 @pytest.mark.parametrize(("kernel", "tokens", "tile_m", "splits"), [
     ("skinny_matrix", 21, 8, 2), ("skinny_matrix", 9, 8, 6), ("tiled_matrix", 70, 64, 2), ("direct_matrix", 19, 8, 3)
 ])  # fmt: skip
 def test_split_k_with_several_tiles_of_tokens(sm_90, kernel, tokens, tile_m, splits):
-    x, w, residual = normal(tokens, 256 * splits, dtype="e"), weight("q4_0", 70, 256 * splits), normal(tokens, 70)
+    x, w, residual = (
+        normal(tokens, 256 * splits, dtype="e"),
+        random_weight("q4_0", 70, 256 * splits),
+        normal(tokens, 70),
+    )
     with forced(kernel, tile_m=tile_m, splits=splits, clustered=True):
         found = ops.matmul.fresh()(x, w, residual=residual, device=sm_90)
     assert_close(found, wide(x) @ wide(w).T + residual, F16)
 
 
 def test_split_k_keeps_each_rows_range_and_each_experts_rows(sm_90):
-    x, experts = normal(12, 512) * np.float32(1e4) ** np.arange(-6, 6, dtype="f")[:, None], weight("q8_0", 4, 24, 512)
+    x, experts = (
+        normal(12, 512) * np.float32(1e4) ** np.arange(-6, 6, dtype="f")[:, None],
+        random_weight("q8_0", 4, 24, 512),
+    )
     ids = np.random.default_rng(0).choice([1, 1, 1, 3], (12, 2))
     with forced("skinny_matrix", tile_m=8, splits=2, clustered=True):
         found = ops.matmul_id.fresh()(x, experts, ids, device=sm_90)
-    for row, expected in zip(found, np.einsum("tk,tunk->tun", wide(x), wide(experts)[ids])):
+    for row, expected in zip(found, expert_products(x, experts, ids)):
         assert_close(row, expected, F16)
 
 
 @pytest.mark.parametrize(("format", "k", "waves_k"), [("q4_0", 832, 2), ("q8_0", 64, 1), ("mxfp4", 320, 1)])
 def test_an_f16_input_is_read_where_it_lies(sm_90, format, k, waves_k):
-    x, gate, up = normal(13, k + 16, dtype="e"), weight(format, 24, k), weight(format, 24, k, seed=2)
+    x, gate, up = normal(13, k + 16, dtype="e"), random_weight(format, 24, k), random_weight(format, 24, k, seed=2)
     x[:, :8] = x[:, -8:] = np.nan
     with forced("direct_matrix", waves_k=waves_k, splits=1):
         found = treadle.compile(lambda x: ops.gated_matmul(x[:, 8:-8], gate, up))(x, device=sm_90)

@@ -13,11 +13,8 @@ PRODUCT = wide(X) @ wide(W).T
 
 
 @pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
+def torch(cuda_torch):
+    return cuda_torch
 
 
 def test_torch_tensors_stay_on_the_gpu_and_views_work(torch):

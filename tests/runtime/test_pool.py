@@ -1,10 +1,10 @@
 """The CPU's workers: how many there are, what they do when idle, and who takes a late one's blocks."""
 
 import threading
-import time
 
 import numpy as np
 import pytest
+from waiting import wait_for
 
 from treadle import ops
 from treadle.runtime import cpu, pool
@@ -27,11 +27,7 @@ def test_asking_for_more_threads_than_cores_gives_one_for_each_core(monkeypatch)
 def test_idle_workers_sleep_and_wake_for_the_next_call(four_workers):
     for amount in (1, 2):
         np.testing.assert_array_equal(ops.pointwise("add", X, amount, device=four_workers), X + amount)
-        for _ in range(6000):
-            if four_workers.workers()._asleep == 3:
-                break
-            time.sleep(0.01)
-        assert four_workers.workers()._asleep == 3
+        wait_for(lambda: four_workers.workers()._asleep == 3)
 
 
 def test_the_blocks_of_workers_that_never_come_are_taken_by_the_others(four_workers, monkeypatch):

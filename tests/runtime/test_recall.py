@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
+from oracle import rms_norm
 
 import treadle
 from treadle import ops
 from treadle.graph import elementwise
-from treadle.runtime import device as devices
 from treadle.runtime import recall
 from treadle.runtime.cpu import Cpu
 
@@ -12,27 +12,25 @@ X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 
 @pytest.fixture
-def traces(monkeypatch, tmp_path):
+def traces(monkeypatch, tmp_path, loaded):
     """Runs an op on a device that has loaded nothing, as a new process would, and counts the kernels it traces."""
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
-    traced, trace = [], devices.trace_schedule
-    monkeypatch.setattr(devices, "trace_schedule", lambda own, target: traced.append(own) or trace(own, target))
 
     def run(op, expected):
-        traced.clear()
+        loaded.clear()
         with recall.recalling():
             np.testing.assert_allclose(treadle.compile(op)(X, device=Cpu()), expected, rtol=1e-5)
-        return len(traced)
+        return len(loaded)
 
     return run
 
 
 def test_own_kernels_are_traced_again_only_when_the_sources_or_the_cache_change(traces, monkeypatch, tmp_path):
-    expected = X / np.sqrt((X**2).mean(1, keepdims=True) + 1e-6)
+    expected = rms_norm(X)
     first = traces(ops.rms_norm, expected)
     assert first > 0
     assert traces(ops.rms_norm, expected) == 0
-    assert traces(lambda x: ops.rms_norm(x, eps=9.0), X / np.sqrt((X**2).mean(1, keepdims=True) + 9)) == 1
+    assert traces(lambda x: ops.rms_norm(x, eps=9.0), rms_norm(X, eps=9)) == 1
     for entry in tmp_path.iterdir():
         entry.write_bytes(entry.read_bytes()[:40])
     assert traces(ops.rms_norm, expected) == first

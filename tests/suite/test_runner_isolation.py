@@ -1,10 +1,10 @@
 import os
 import signal
-import time
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from waiting import wait_for
 
 STRAYS = """
 def leave_strays(name):
@@ -88,9 +88,8 @@ def test_hang(name):
 """
     )
     process = project.start(".", "--jobs", "2")
-    while len(recorded_pids(project)) < 8:
-        assert process.poll() is None
-        time.sleep(0.02)
+    wait_for(lambda: process.poll() is not None or len(recorded_pids(project)) >= 8)
+    assert process.poll() is None
     send(process.pid, number)
     stdout, stderr = process.communicate(timeout=60)
     assert process.returncode == 130

@@ -15,9 +15,7 @@ WEIGHTS = [treadle.torch.quantize(normal(256, 256, seed=seed) / 16, "q4_0") for 
 
 
 @pytest.fixture(autouse=True)
-def needs_cuda(cuda):
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
+def needs_cuda(cuda_torch):
     yield
     torch.compiler.reset()
 

@@ -14,6 +14,7 @@ import transformers
 
 # The names that make_model takes, and the architecture of each.
 KINDS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3moe"}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 
 _COMMON = {
     "num_hidden_layers": 2,
@@ -40,12 +41,12 @@ _PARTICULAR = {
 }
 
 
-def make_model(kind="llama", seed=0, **settings):
+def make_model(kind="llama", **settings):
     """An f32 model in which every gain and bias matters. `settings` are keys of transformers' configuration."""
     settings = _COMMON | _PARTICULAR.get(kind, {}) | copy.deepcopy(settings)
     config = transformers.AutoConfig.for_model(kind.replace("moe", "_moe"), **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         spread = 0.2 if parameter.ndim == 1 else parameter.shape[-1] ** -0.5
         parameter.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
