@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from oracle import wide
 
 import treadle
 from treadle import InputError
@@ -55,6 +56,7 @@ def test_a_bundle_refuses_a_format_that_has_changed_under_its_name(cli, tmp_path
     weight = treadle.quantize(floats, mine())
     (tmp_path / "manifest.toml").write_text(MANIFEST)
     assert cli("build --target host --out", tmp_path / "out", tmp_path / "manifest.toml")[0] == 0
-    assert np.array_equal(treadle.load_library(tmp_path / "out").get_rows(weight, rows), weight.dequantize()[rows])
+    expected = wide(treadle.Weight.from_blocks(weight.blocks(), "q4_0", floats.shape))
+    assert np.array_equal(treadle.load_library(tmp_path / "out").get_rows(weight, rows), expected[rows])
     with pytest.raises(InputError, match="mine has changed since the bundle was built"):
         treadle.load_library(tmp_path / "out").get_rows(treadle.quantize(floats, mine(zero=7)), rows)

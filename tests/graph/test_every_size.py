@@ -63,11 +63,13 @@ def test_a_case_answers_as_each_of_its_calls_would():
     relations = [operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne]
     spelt = {id(size): evaluator(symbols.names, text(size)) for size in sizes}
     for call in itertools.product(range(7), repeat=2):
-        case = Case.of_guards(symbols)
+        case, answered = Case.of_guards(symbols), 0
         for _ in range(30):
             x, compare, y = sizes[rng.integers(9)], relations[rng.integers(6)], sizes[rng.integers(len(sizes))]
             with symbols.within(case):
                 try:
                     assert compare(x, y) == compare(spelt[id(x)](*call), spelt[id(y)](*call))
+                    answered += 1
                 except Undecided as split:
                     case = split.holding if evaluator(symbols.names, split.test)(*call) else split.failing
+        assert answered

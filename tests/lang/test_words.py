@@ -1,5 +1,6 @@
 """The language's words, against NumPy."""
 
+import math
 import operator
 
 import numpy as np
@@ -74,21 +75,34 @@ def test_every_16_bit_float_widens_and_ties_round_to_even(device, dtype):
         np.testing.assert_array_equal(found.astype(np.float32), ties.astype(dtype).astype(np.float32))
 
 
-#: The most error, in units of the last place. Each word is NumPy's or Python's function when given an array.
-ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 4, "tanh": 4, "erf": 4, "erfc": 8, "sin": 2, "cos": 2, "rsqrt": 2}
+#: Each word's meaning in float64, and the most error in units of the last place.
+MATH = {
+    "exp": (np.exp, 2),
+    "expm1": (np.expm1, 3),
+    "log": (np.log, 2),
+    "log1p": (np.log1p, 4),
+    "tanh": (np.tanh, 4),
+    "erf": (np.vectorize(math.erf), 4),
+    "erfc": (np.vectorize(math.erfc), 8),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), 2),
+}
 
 
-@pytest.mark.parametrize("name", ULPS)
+@pytest.mark.parametrize("name", MATH)
 def test_math_accuracy(kind_of_device, name):
+    meaning, ulps = MATH[name]
     sizes = np.concatenate([np.geomspace(1e-44, 1e5 if name in ("sin", "cos") else 3e38, 600), np.linspace(0, 12, 900)])
     x = np.float32([*sizes, *-sizes, 88.7, -103, np.inf, -np.inf, np.nan])
     found = treadle.op(getattr(lang, name))(x, device=kind_of_device)
     with np.errstate(all="ignore"):
-        exact = getattr(lang, name)(x.astype(np.float64))
+        exact = meaning(x.astype(np.float64))
+        np.testing.assert_array_equal(getattr(lang, name)(x.astype(np.float64)), exact)
         rounded = exact.astype(np.float32)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    assert (np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ULPS[name]
+    assert (np.abs(found[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))).max() <= ulps
 
 
 def branches_on_a_value(x):

@@ -70,9 +70,10 @@ def test_constants_checks_writes_and_pairs_of_results_survive(cli, tmp_path):
 
 @pytest.mark.parametrize("target", ["x86-avx2", "sm_90"])
 def test_the_shipped_plans_serve_any_token_count(target):
-    for entry in read_manifest().entries.values():
-        if not entry.table.build or "m" in entry.table.build[0].sizes:
-            continue
+    built = [entry for entry in read_manifest().entries.values() if entry.table.build]
+    any_count = [entry for entry in built if "m" not in entry.table.build[0].sizes]
+    assert any_count
+    for entry in any_count:
         plans, table = plan_all([entry], find_target(target)).plans, entry.table.build[0]
         first = next(iter(plans.values()))
         for tokens in (0, 1, 6, 7, 12, 100, 4096, 5000, 1_000_003):

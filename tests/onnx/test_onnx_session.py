@@ -9,11 +9,10 @@ from onnx_graphs import assert_close, model_of, node, normal, reference
 from treadle import InputError
 from treadle.onnx import Session, backend
 
-RNG = np.random.default_rng(0)
-
 
 def added(**settings):
-    feeds = {"a": normal(RNG, 3, 1, 4), "b": normal(RNG, 3, 2, 4)}
+    rng = np.random.default_rng(0)
+    feeds = {"a": normal(rng, 3, 1, 4), "b": normal(rng, 3, 2, 4)}
     shapes = {"a": ["batch", 1, 4], "b": ["batch", None, 4]}
     return Session(model_of([node("Add", "a,b")], feeds, shapes=shapes), "cpu", **settings), feeds
 
@@ -81,17 +80,18 @@ def encoder():
         node("Concat", "rows,x", "joined", axis=1),
         node("ReduceMean", "joined,along", "pooled", keepdims=0),
     ]
-    constants = {"zero": 0, "one": 1, "along": [1], "heads": [2, -1], "table": normal(RNG, 160, 8)}
-    constants |= {"filters": normal(RNG, 8, 8, 3), "bias": normal(RNG, 8)}
+    rng = np.random.default_rng(0)
+    constants = {"zero": 0, "one": 1, "along": [1], "heads": [2, -1], "table": normal(rng, 160, 8)}
+    constants |= {"filters": normal(rng, 8, 8, 3), "bias": normal(rng, 8)}
     return model_of(nodes, {"ids": np.zeros((1, 1), np.int64)}, constants, "y,pooled", {"ids": ["batch", "seq"]})
 
 
 def test_shape_arithmetic_folds_away_and_one_plan_serves_other_lengths(kind_of_device):
-    model = encoder()
+    model, rng = encoder(), np.random.default_rng(1)
     session, plans = Session(model, kind_of_device, bounds={"batch": (2, 2), "seq": (9, 16)}), []
     assert session.shapes()["pooled"] == ["batch", 8]
     for shape in ((2, 11), (2, 13)):
-        feeds = {"ids": RNG.integers(-160, 160, shape)}
+        feeds = {"ids": rng.integers(-160, 160, shape)}
         assert_close(session.run(None, feeds), reference(model, feeds))
         plans.append(session.plan(feeds))
     assert plans[0] is plans[1]
@@ -121,7 +121,7 @@ def test_one_error_at_load_lists_every_unsupported_node():
         node("Mystery", "d", "y", "org.example", name="fifth"),
     ]
     with pytest.raises(InputError) as refusal:
-        Session(model_of(nodes, {"x": normal(RNG, 2, 2)}), "cpu")
+        Session(model_of(nodes, {"x": np.ones((2, 2), np.float32)}), "cpu")
     assert str(refusal.value).splitlines()[1:] == [
         "  Det: the operator is not supported (first, second)",
         "  Gelu: approximate='cubic' is not supported (third)",

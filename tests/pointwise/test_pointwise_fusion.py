@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracle import assert_close, normal, rms_norm
+from oracle import assert_close, normal, rms_norm, rope
 
 import treadle
 from treadle import Spec, ops
@@ -71,6 +71,8 @@ def test_the_norms_and_ropes_of_q_and_k_share_a_launch(kind_of_device):
     got = treadle.op(heads)(q, k, cache, positions, device=kind_of_device)
     np.testing.assert_allclose(got, heads(q, k, expected_cache, positions), atol=2e-6, rtol=0)
     np.testing.assert_allclose(cache, expected_cache, atol=2e-6, rtol=0)
+    assert_close(got, rope(rms_norm(q), positions))
+    assert_close(cache[positions], rope(rms_norm(k), positions))
     specs = [Spec(array.shape, array.dtype) for array in (q, k, cache, positions)]
     assert len(treadle.op(heads).plan(*specs, target="sm_90").launches) == 1
 

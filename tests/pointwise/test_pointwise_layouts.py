@@ -89,8 +89,8 @@ def test_gen_index_widens_past_2_to_the_31():
 def test_a_new_size_or_number_compiles_nothing(kind_of_device, loaded):
     for extent in (2, 3, 40, 777):
         x, bias = np.ones((extent + 1, extent, 16), "f2"), np.ones((extent, 1), "f2")
-        total = ops.pointwise("add_square", x, bias, device=kind_of_device) if extent < 100 else 2
-        assert np.all(total == 2)
+        if extent < 100:
+            assert (ops.pointwise("add_square", x, bias, device=kind_of_device) == 2).all()
         assert (ops.pointwise("min_op", x[0], 1 / extent, device=kind_of_device) == np.float16(1 / extent)).all()
         if extent == 2:
             loaded.clear()

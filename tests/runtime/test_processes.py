@@ -67,7 +67,9 @@ def test_a_shared_and_damaged_cache(start, tmp_path):
     assert output(others.pop()) == ["1.0"]
     killed.kill()
     killed.communicate()
-    for entry in (tmp_path / "cache").glob("?" * 40):
+    entries = list((tmp_path / "cache").glob("?" * 40))
+    assert entries
+    for entry in entries:
         entry.write_bytes(entry.read_bytes()[:100])
     assert [output(process) for process in others] == [["1.0"]] * 6
     assert output(start(1)) == ["1.0"]

@@ -67,7 +67,7 @@ def test_one_graph_serves_every_token_count_and_length():
     backend = Recording()
     step = torch.compile(lambda x: doubled_head(x, x.shape[0] - 1) + 1, fullgraph=True, backend=backend)
     for tokens in (5, 9, 40):
-        torch._dynamo.mark_dynamic(x := torch.randn(tokens, 8), 0)
+        torch._dynamo.mark_dynamic(x := torch.from_numpy(normal(tokens, 8)), 0)
         assert torch.equal(step(x), x[:-1].reshape(-1, 4) * 2 + 1)
     assert len(backend.graphs) == 1
 
