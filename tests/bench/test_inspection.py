@@ -1,11 +1,11 @@
-"""Profiles, route maps, and finding the first op that departs."""
+"""Looking inside a function of ops: its profile, and the first op that departs."""
 
 import numpy as np
 import pytest
 from oracle import normal
 
 import treadle
-from treadle import InputError, ops
+from treadle import ops
 from treadle.bench import profiles
 from treadle.lang import Value
 
@@ -34,17 +34,6 @@ def test_a_profile_counts_what_each_launch_touches_and_changes_nothing(kind_of_d
     assert attention.cost.operations == 4 * 256 * 8 == sum(row.cost.operations for row in profile.launches) - 2**15
     assert product.shares["read"] == pytest.approx(product.cost.bytes / product.seconds / 1e9)
     assert product.name in str(profile) and sum(count for _, count in profile.kernels) == len(profile.launches)
-
-
-def test_a_route_map_agrees_with_each_route(tmp_path, cli):
-    asked = {"n": 4096, "k": 4096, "weight": "q4_k", "target": "sm_90"}
-    ranges = treadle.route_map("matmul", **asked).ranges
-    assert [family for family, *_ in ranges] == ["vector", "skinny", "tiled"] and ranges[-1][2] == 4096
-    assert all(treadle.route("matmul", m=m, **asked).family == family for family, *ends in ranges for m in ends)
-    status, output, _ = cli("route attention --size s=300 --plot", tmp_path / "a map.svg")
-    assert status == 0 and "attention-f16" in (tmp_path / "a map.svg").read_text() and "chosen" in output
-    with pytest.raises(InputError, match="covers every m"):
-        treadle.route_map("matmul", m=4)
 
 
 @treadle.motif

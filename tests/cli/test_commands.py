@@ -82,3 +82,23 @@ def test_a_failed_check_writes_no_bundle(cli, monkeypatch, tmp_path):
 def test_an_expected_error_is_two_lines_at_most(cli, line, status, message):
     actual, output, error = cli(line)
     assert (actual, output) == (status, "") and message in error and len(error.splitlines()) <= 2
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("bench matmul --prompt 4", "--prompt needs --model"),
+        ("bench --m 4", "--m needs an OP"),
+        ("bench matmul --model x", "not both"),
+        ("bench matmul --m 0 --device cpu", "a size is 0"),
+        ("bench matmul --plot notes.txt", ".png"),
+        ("bench --profile", "--profile needs an OP or --model"),
+        ("bench matmul --profile --plot a.png", "draws no chart"),
+        ("route matmul --plot notes.txt", ".png"),
+        ("build --quantize q4_0", "--quantize needs --model"),
+        ("suite --quantize q4_0", "--quantize needs --model"),
+    ],
+)
+def test_wrong_use(cli, line, words):
+    status, _, error = cli(line)
+    assert status == 2 and words in error

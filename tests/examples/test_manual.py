@@ -1,10 +1,11 @@
-"""The manual's fragments, which run once they are given the arrays and files that they name."""
+"""The manual's examples run. Fragments are given the arrays and files that they name."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from oracle import assert_close, normal
 
@@ -31,6 +32,12 @@ def run(page, **names):
     names |= {"treadle": treadle, "ops": ops}
     exec("\n".join(blocks(f"docs/{page}.md")), names)
     return names
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/ops.md", "docs/language.md"])
+def test_examples_run(page):
+    Path("examples.py").write_text("\n".join(blocks(page)))
+    subprocess.run([sys.executable, "examples.py"], check=True)
 
 
 def test_the_tutorial_quotes_the_examples():
@@ -80,6 +87,7 @@ def test_the_sweep():
 
 
 def test_onnx():
+    onnx = pytest.importorskip("onnx")
     inputs = ", ".join(f"int64[batch_size, sequence_length] {name}" for name in ("input_ids", "attention_mask"))
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
         masked ({inputs}, int64[batch_size, sequence_length] token_type_ids) => (int64[?, ?] y) {{

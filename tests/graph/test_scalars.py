@@ -58,14 +58,3 @@ def test_numpy_integers_serve_in_shapes():
 def test_a_list_of_arrays_is_not_one_array(indices):
     with pytest.raises(InputError, match=r"indices must be one array .* not a list of arrays"):
         ops.get_rows(X, indices)
-
-
-@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint8"])
-def test_integers_divide_as_in_numpy_at_the_ends_of_their_range(kind_of_device, dtype):
-    limits = np.iinfo(dtype)
-    near = (limits.min, limits.min + 1, -7, -3, -1, 0, 1, 3, 7, limits.max)
-    a, b = np.meshgrid(*[np.array([x for x in near if x >= limits.min], dtype)] * 2)
-    quotient, rest = treadle.op(lambda a, b: (a // b, a % b))(a, b, device=kind_of_device)
-    with np.errstate(all="ignore"):
-        assert quotient.tolist() == (a // b).tolist()
-        assert rest[b != 0].tolist() == (a % b)[b != 0].tolist()

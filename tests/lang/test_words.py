@@ -58,6 +58,17 @@ def test_integer_operators_follow_python(kind_of_device, name):
     np.testing.assert_array_equal(treadle.op(function)(a, b, device=kind_of_device), function(a, b))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint8"])
+def test_integers_divide_as_in_numpy_at_the_ends_of_their_range(kind_of_device, dtype):
+    limits = np.iinfo(dtype)
+    near = (limits.min, limits.min + 1, -7, -3, -1, 0, 1, 3, 7, limits.max)
+    a, b = np.meshgrid(*[np.array([x for x in near if x >= limits.min], dtype)] * 2)
+    quotient, rest = treadle.op(lambda a, b: (a // b, a % b))(a, b, device=kind_of_device)
+    with np.errstate(all="ignore"):
+        assert quotient.tolist() == (a // b).tolist()
+        assert rest[b != 0].tolist() == (a % b)[b != 0].tolist()
+
+
 def test_a_tensor_of_integers_over_zero_is_zero(kind_of_device):
     assert treadle.op(operator.floordiv)(np.int32([7, -7]), np.int32([0, 0]), device=kind_of_device).tolist() == [0, 0]
 

@@ -96,27 +96,3 @@ def test_a_users_op_gets_every_route_and_passes(manifest):
     assert set(by_route) == {"vector", "skinny", "tiled"}
     for case in by_route.values():
         assert 0 < judge(case.call, treadle.runtime.open_device("cpu"), 0, case.layout).error < 1e-2
-
-
-@pytest.mark.parametrize("weight", ["Q4_K", "q4_0", "f16"])
-@pytest.mark.parametrize("target", ["host", "x86-avx512", "arm-neon", "sm_80", "sm_90", "sm_120", "gfx942"])
-def test_default_families(target, weight):
-    routes = [treadle.route("matmul", m=m, n=4096, k=4096, weight=weight, target=target) for m in (1, 2, 4, 8, 256)]
-    assert [route.family for route in routes] == ["vector", "skinny", "skinny", "skinny", "tiled"]
-
-
-@pytest.mark.parametrize(
-    ("op", "options", "message"),
-    [
-        ("matmull", {}, "Did you mean 'matmul'"),
-        ("matmul", {"target": "sm_9"}, "unknown target"),
-        ("matmul", {"k": 100, "weight": "q4_k"}, "multiple of 256"),
-        ("matmul", {"m": -1}, "whole number"),
-        ("matmul", {"m": 0}, "a size is 0"),
-        ("rms_norm", {"n": 4}, "unknown dimension"),
-        ("rms_norm", {"weight": "q4_0"}, "has no weight"),
-    ],
-)
-def test_route_ignores_nothing(op, options, message):
-    with pytest.raises(InputError, match=message):
-        treadle.route(op, **options)

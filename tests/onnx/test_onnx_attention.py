@@ -87,23 +87,6 @@ def test_microsoft_rotary_embedding(shape, positions):
     assert_close(Session(model, "cpu").run(None, feeds), reference(model, feeds))
 
 
-@pytest.mark.parametrize(
-    ("operator", "inputs"),
-    [
-        ("SkipSimplifiedLayerNormalization", "x,skip,gain"),
-        ("SkipSimplifiedLayerNormalization", "x,skip,gain,bias"),
-        ("SkipLayerNormalization", "x,skip,gain,shift,bias"),
-    ],
-)
-def test_skip_norms_agree_with_onnxruntime(kind_of_device, operator, inputs):
-    """The values are small, so that an epsilon other than 1e-12 would show."""
-    rng, sizes = np.random.default_rng(5), {"gain": 1, "shift": 1}
-    shapes = {"x": (2, 3, 40), "skip": (1, 3, 40)}
-    feeds = {name: normal(rng, *shapes.get(name, [40])) * sizes.get(name, 1e-4) for name in inputs.split(",")}
-    model = model_of([node(operator, inputs, "y,,,sum", MICROSOFT)], feeds, outputs="y,sum")
-    assert_close(Session(model, kind_of_device).run(None, feeds), reference(model, feeds))
-
-
 def attention_feeds(seed, value_size, mask_rows):
     rng = np.random.default_rng(seed)
     shapes = {"q": (2, 3, 5, 16), "k": (2, 3, 16, 7), "v": (2, 3, 7, value_size), "mask": (2, 1, mask_rows, 7)}

@@ -139,3 +139,11 @@ def test_pipelined_splits_of_a_batch_whose_first_steps_start_before_key_0(sm_90,
     options |= {"length": lengths, "splits": 2, "route": "tiled"}
     assert_close(ops.attention(q, k, v, **options, device=sm_90), expected, F16)
     assert type(ops.attention.plan(q, k, v, **options, target="sm_90").schedules[0]) is PipelinedAttention
+
+
+@pytest.mark.parametrize(("route", "tokens"), [("vector", 1), ("tiled", 5)])
+def test_heads_of_256(kind_of_device, route, tokens):
+    q = normal(tokens, 2, 256)
+    k, v = (normal(19, 1, 256, seed=seed, dtype=np.float16) for seed in (1, 2))
+    found = ops.attention(q, k, v, causal=True, device=kind_of_device, route=route)
+    assert_close(found, oracle.attention(q, k, v, causal=True), F16)

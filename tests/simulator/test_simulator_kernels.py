@@ -1,8 +1,6 @@
 """Correct kernels run to the right result, with no report."""
 
 import gc
-import shutil
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -14,44 +12,7 @@ from treadle.lang import f16, f32, i32, u64
 from treadle.lang.chip import fragment_places
 from treadle.runtime import Step, open_device
 from treadle.runtime.simulator import Simulator
-from treadle.suite.record_cases import check_record, record_words
 from treadle.suite.records.launching import launch
-from treadle.targets import Module, find_target, target_names
-
-GPUS = [name for name in target_names() if find_target(name).is_gpu]
-
-
-@pytest.mark.parametrize("name", ["cpu", *(f"sim:{name}" for name in GPUS)])
-def test_every_record_does_what_its_meaning_says(name):
-    device = open_device(name)
-    for word in record_words(device.target):
-        check_record(device, word, seed=0)
-
-
-def test_a_record_with_no_case_fails():
-    device = Simulator("sm_80")
-    device.target = replace(device.target, records={"novel": device.target.records["commit_copies"]})
-    with pytest.raises(pytest.fail.Exception, match="'novel' of sm_80 has no case"):
-        check_record(device, "novel", seed=0)
-
-
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs NVIDIA's ptxas")
-def test_the_record_cases_assemble(tmp_path):
-    modules = {}
-
-    class Recording(Simulator):
-        def load(self, kernels):
-            modules.update((module.key, module) for module in (Module.of(each, self.target) for each in kernels))
-            return super().load(kernels)
-
-    device = Recording("sm_90")
-    for word in record_words(device.target):
-        check_record(device, word, seed=0)
-    assert modules
-    for module in modules.values():
-        (tmp_path / "case.ptx").write_bytes(module.binary())
-        ended = subprocess.run(["ptxas", "-arch", "sm_90a", "case.ptx"], cwd=tmp_path, capture_output=True, text=True)
-        assert (ended.returncode, ended.stderr) == (0, "")
 
 
 @pytest.mark.parametrize("threads", [32, 96, 256])

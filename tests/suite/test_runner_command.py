@@ -127,3 +127,9 @@ def test_junit_spares_the_model(project):
     result = project.run("--model", "m.gguf", "--junit", "m.gguf")
     assert result.returncode == 2 and "would overwrite an input" in result.stderr
     assert (project.folder / "m.gguf").read_bytes() == b"GGUF"
+
+
+def test_a_bad_manifest_stops_the_suite_with_one_line(project):
+    (project.folder / "manifest.toml").write_text("version = 1\nextend = 'treadle'\n")
+    run = project.run("--manifest", "manifest.toml", "--list")
+    assert run.returncode == 2 and "Did you mean 'extends'" in run.stderr and run.stderr.count("\n") == 1
