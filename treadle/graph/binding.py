@@ -186,8 +186,8 @@ class Binding:
         if self.program is not None:
             for preparation, sources in self.weights:
                 addresses.append(preparation(device, *[residents[s] if type(s) is int else s for s in sources]).address)
-            if self.scratch:
-                scratch, address = maker.scratch(like, self.scratch, device, stream)
+            if self._offsets:  # A launch needs an address even for an intermediate that is empty at these sizes.
+                scratch, address = maker.scratch(like, self.scratch or 1, device, stream)
                 kept.append(scratch)
                 addresses.append(address)
             if now:
