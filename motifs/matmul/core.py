@@ -10,6 +10,7 @@ from treadle.errors import InputError
 from treadle.graph import (
     Arguments,
     Core,
+    Extent,
     Group,
     Hook,
     IndexCheck,
@@ -124,6 +125,11 @@ def check_size(x: Tensor, shape: tuple[int, ...], name: str) -> None:
         raise InputError(f"x {x} by {name} {list(shape)} is too large: rows, N and K must each be below 2^30")
 
 
+def can_choose_among(matrices: Extent) -> bool:
+    """Whether `project` takes a stack of so many. `project_batches` takes any number, since it sorts no rows."""
+    return 0 < int(matrices) <= MOST_EXPERTS
+
+
 def project(x: Any, weight: Any, ids: Any = None, name: str = "w") -> Tensor:
     """x [..., K] times a weight [N, K], in f32. With ids, each row takes its own matrix of a stack [E, N, K]."""
     x, rank = float_tensor(x, "x"), 2 if ids is None else 3
@@ -137,7 +143,7 @@ def project(x: Any, weight: Any, ids: Any = None, name: str = "w") -> Tensor:
     inputs = [x, weight] if plain else [x]
     if ids is not None:
         ids = index_tensor(ids, "ids")
-        if not 0 < shape[0] <= MOST_EXPERTS:
+        if not can_choose_among(shape[0]):
             raise InputError(f"{name} holds {shape[0]} matrices; it needs 1 to {MOST_EXPERTS}")
         current_graph().checks.append(IndexCheck("ids", ids, 0, shape[0], distinct=False))
         inputs.append(ids[..., None])

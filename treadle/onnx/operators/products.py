@@ -11,8 +11,10 @@ from treadle.errors import InputError
 from treadle.graph import Extent, Tensor, ceil_div, most, product
 from treadle.graph.views import broadcast_shape
 from treadle.lang import DType, f32, i32
+from treadle.motifs.checks import float_tensor
 from treadle.motifs.formats import DENSE, Weight
-from treadle.motifs.matmul import project
+from treadle.motifs.matmul import project, project_batches
+from treadle.motifs.matmul.core import can_choose_among
 from treadle.motifs.windows import counting, windows
 from treadle.onnx.call import Call
 from treadle.onnx.registry import operator
@@ -37,6 +39,15 @@ def weight_of(call: Call, rows: Value) -> Weight | Tensor:
     return call.tensor(rows)
 
 
+def _in_batches(x: Tensor, matrices: Weight | Tensor) -> Tensor:
+    """x [..., M, K] times matrices [..., N, K], for a stack that is empty, or too long for rows to choose among."""
+    x = float_tensor(x, "x")
+    matrices = matrices if isinstance(matrices, Weight) else float_tensor(matrices, "the second operand")
+    if x.shape[-1] != matrices.shape[-1]:
+        raise InputError(f"x has shape {list(x.shape)}, but the second operand's K is {matrices.shape[-1]}")
+    return project_batches(x, matrices)
+
+
 def stacked_product(call: Call, a: Tensor, rows: Value) -> Tensor:
     """a [..., M, K] times rows [..., N, K], in f32. The leading axes broadcast."""
     stack, matrix = rows.shape[:-2], rows.shape[-2:]
@@ -44,10 +55,12 @@ def stacked_product(call: Call, a: Tensor, rows: Value) -> Tensor:
     if all(extent == 1 for extent in stack):
         result = project(a, weight_of(call, rows.reshape(matrix)), name="the second operand, transposed,")
         return result.reshape(*batch, *result.shape[-2:])
+    a, b = a.broadcast_to((*batch, *a.shape[-2:])), call.tensor(rows)
+    if not can_choose_among(product(stack)):
+        return _in_batches(a, b.broadcast_to((*batch, *matrix)))
     steps = [0 if stack[axis] == 1 else product(stack[axis + 1 :]) for axis in range(len(stack))]
     ids = counting((*batch, a.shape[-2]), (*[0] * (len(batch) - len(stack)), *steps, 0), dtype=i32)
-    matrices = weight_of(call, call.tensor(rows).reshape(product(stack), *matrix))
-    return project(a.broadcast_to((*batch, *a.shape[-2:])), matrices, ids, "the second operand, transposed,")
+    return project(a, b.reshape(product(stack), *matrix), ids, "the second operand, transposed,")
 
 
 @operator("MatMul", either=(1,))
@@ -108,9 +121,14 @@ def convolve(
     if group == 1:
         result = project(patches.reshape(*places, depth), weight_of(call, w.reshape(filters, depth)))
     else:
-        ids = counting((*places, group), (*[0] * len(places), 1), dtype=i32)
         matrices = weight_of(call, w.reshape(group, filters // group, depth))
-        result = project(patches.reshape(*places, group, depth), matrices, ids).reshape(*places, filters)
+        if can_choose_among(group):
+            ids = counting((*places, group), (*[0] * len(places), 1), dtype=i32)
+            result = project(patches.reshape(*places, group, depth), matrices, ids)
+        else:
+            by_group = patches.reshape(product(places), group, depth).transpose(1, 0, 2)
+            result = _in_batches(by_group, matrices).transpose(1, 0, 2)
+        result = result.reshape(*places, filters)
     if bias is not None:
         result = result + bias.reshape(filters)
     return result.astype(x.dtype).transpose(0, -1, *range(1, 1 + rank))
