@@ -79,11 +79,13 @@ def per_channel(values: Tensor, x: Tensor) -> Tensor:
 
 @operator("GroupNormalization", only=_IN_F32)
 def group_norm(call: Call, x: Tensor, gain: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5) -> Tensor:
-    gain, bias = per_channel(gain, x), per_channel(bias, x)
-    if num_groups < 1 or x.shape[1] % num_groups:
+    """Before opset 21, the gain and the bias hold one value for each group."""
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
         raise InputError(f"the channels of {x} do not make {num_groups} groups")
     rows = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * product(x.shape[2:]))
-    return _affine(standardise(rows, epsilon)[0], x, gain, bias)
+    like = rows if call.node.version < 21 and gain.shape == (num_groups,) else x
+    gain, bias = per_channel(gain, like), per_channel(bias, like)
+    return _affine(standardise(rows, epsilon)[0], like, gain, bias).reshape(x.shape)
 
 
 @operator("InstanceNormalization")

@@ -6,6 +6,7 @@ import math
 import operator as python
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from treadle.errors import InputError
 from treadle.graph import Tensor, elementwise, product
 from treadle.graph.sizes import is_fixed
 from treadle.graph.tensor import identity, reduce_rows
-from treadle.lang import boolean, f64, log, maximum, minimum, sqrt, u64
+from treadle.lang import boolean, f32, f64, i64, larger, log, maximum, minimum, select, sqrt, u64
 from treadle.motifs.norm import square
 from treadle.motifs.statistics import softmax
 from treadle.motifs.windows import size_tensor
@@ -21,6 +22,19 @@ from treadle.onnx.call import Call
 from treadle.onnx.operators.pointwise import divide
 from treadle.onnx.registry import Function, operator
 from treadle.onnx.values import axes_of, axis_of
+
+
+def wide_square(x: Any) -> Any:
+    return square(x if x.dtype.is_float else x.to(i64))
+
+
+def root(total: Any) -> Any:
+    """An integer's is rounded down. One of Newton's steps from f32's estimate leaves it right, or one too large."""
+    if total.dtype.is_float:
+        return sqrt(total)
+    estimate = larger(sqrt(total.to(f32)).to(i64), 1)
+    close = (estimate + divide(total, estimate)) >> 1
+    return select(close * close > total, close - 1, close)
 
 
 @dataclass(frozen=True)
@@ -35,7 +49,7 @@ class Reduction:
         self, call: Call, x: Tensor, given: np.ndarray | None = None, *, axes: Sequence[int] | None = None,
         keepdims: int = 1, noop_with_empty_axes: int = 0,
     ) -> Tensor:  # fmt: skip
-        if x.dtype in (f64, u64) or (callable(self.finish) and not x.dtype.is_float):
+        if x.dtype in (f64, u64) or (self.finish is log and not x.dtype.is_float):
             raise InputError(f"it does not take {x.dtype.numpy}")
         chosen = sorted(axes_of(given, axes, x.ndim)) or ([] if noop_with_empty_axes else list(range(x.ndim)))
         others = [axis for axis in range(x.ndim) if axis not in chosen]
@@ -65,7 +79,7 @@ for _name, _reduction in {
     "Prod": Reduction(python.mul, 1),
     "SumSquare": Reduction(part=square),
     "L1": Reduction(part=python.abs),
-    "L2": Reduction(part=square, finish=sqrt),
+    "L2": Reduction(part=wide_square, finish=root),
     "LogSum": Reduction(finish=log),
 }.items():
     operator(f"Reduce{_name}", known=(1,))(_reduction)
