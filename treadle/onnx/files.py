@@ -107,4 +107,5 @@ def read_network(source: ModelSource) -> Network:
         [_port(value) for value in graph.outputs],
         [_node(node, number, model.opset_imports, data) for number, node in enumerate(graph)],
         Constants({name: partial(data.read, name, value.const_value) for name, value in graph.initializers.items()}),
+        {value.name for value in graph.inputs if value.name and value.name in graph.initializers},
     )

@@ -78,6 +78,8 @@ class Network:
     #: Each comes after those that make its inputs.
     nodes: list[Node]
     constants: Constants
+    #: The file's inputs that have an initializer. They are among the constants, and not among `inputs`.
+    initialised: Collection[str] = ()
 
     def producers(self) -> dict[str, Node]:
         return {name: node for node in self.nodes for name in node.outputs if name}

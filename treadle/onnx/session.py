@@ -76,7 +76,12 @@ class Session:
         if not isinstance(feeds, Mapping):
             raise InputError(f"the feeds are a dictionary of {', '.join(names)}, not a {type(feeds).__name__}")
         if strays := feeds.keys() - names:
-            raise unknown("input", strays.pop(), names)
+            if (stray := strays.pop()) in self._program.network.initialised:
+                raise InputError(
+                    f"input {stray!r} has an initializer, so it is a constant that is folded and packed once. "
+                    "To feed it, remove the initializer from the model"
+                )
+            raise unknown("input", stray, names)
         if missing := [name for name in names if name not in feeds]:
             raise InputError(f"the feeds lack {', '.join(map(repr, missing))}")
         arrays = [_fed(port, feeds[port.name]) for port in self._inputs]

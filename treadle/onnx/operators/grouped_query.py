@@ -10,13 +10,25 @@ import numpy as np
 
 from treadle import ops
 from treadle.errors import InputError
-from treadle.graph import Extent, Tensor, apply, constant, elementwise, full, kept, most, same
+from treadle.graph import (
+    Extent,
+    IndexCheck,
+    Tensor,
+    apply,
+    constant,
+    current_graph,
+    elementwise,
+    full,
+    kept,
+    most,
+    same,
+)
 from treadle.graph.sizes import quotient, text
 from treadle.lang import i64, larger, select
 from treadle.motifs.rows import gather, publish
 from treadle.motifs.windows import Overlay, counting, pad, places_along, size_tensor
 from treadle.onnx.call import Call
-from treadle.onnx.network import MICROSOFT
+from treadle.onnx.network import MICROSOFT, Node
 from treadle.onnx.operators.attention import in_heads, joined_masks, out_of_heads, rotated, seen_keys
 from treadle.onnx.registry import operator
 from treadle.onnx.values import sizes_in
@@ -103,6 +115,13 @@ def _check_cache(cache: Tensor, k: Tensor) -> None:
         raise WrongExample(message, cache.shape[3], size)
 
 
+def _check_lengths(node: Node, seqlens_k: Tensor, capacity: Extent) -> None:
+    """Layers share their lengths, so only the first pays for the check. An empty sequence has -1."""
+    checks = current_graph().checks
+    if not any(check.indices.key == seqlens_k.key for check in checks):
+        checks.append(IndexCheck(f"{node}: seqlens_k {node.input(5)!r}", seqlens_k, -1, capacity, distinct=False))
+
+
 @operator(
     "GroupQueryAttention", domain=MICROSOFT, known=(6,), outputs=range(3), absent={12: "k_scale", 13: "v_scale"},
     only={
@@ -158,6 +177,7 @@ def grouped_query_attention(
         keys, values = span.extend(past_key, k, capacity), span.extend(past_value, v, capacity)
 
     capacity, window = keys.shape[2], local_window_size if local_window_size > 0 else None
+    _check_lengths(call.node, seqlens_k, capacity)
     if window and not causal:
         raise InputError("local_window_size needs causal attention")
     mask = None if bias is None else pad(bias[..., :capacity], (*bias.shape[:-1], capacity))
