@@ -21,6 +21,8 @@ REFUSED = re.compile(
 )
 STANDARD = sorted(name for domain, name in OPERATORS if not domain and onnx.defs.has(name))
 
+MANUAL = Path(__file__).parents[2] / "docs/onnx.md"
+
 
 @pytest.fixture(scope="module")
 def cases():
@@ -63,5 +65,14 @@ def test_the_cases_that_move_data_on_each_kind_of_device(cases, operator, kind_o
 
 
 def test_the_manual_lists_every_operator():
-    words = set(re.findall(r"\w+", (Path(__file__).parents[2] / "docs/onnx.md").read_text()))
+    words = set(re.findall(r"\w+", MANUAL.read_text()))
     assert {name for domain, name in OPERATORS if domain != "treadle"} <= words
+
+
+def test_the_manual_counts_the_cases(cases):
+    pattern = r"ONNX ([\d.]+) has (\d+) single-node .*? (\d+) pass, and the other (\d+)"
+    version, *counts = re.search(pattern, " ".join(MANUAL.read_text().split())).groups()
+    if not onnx.__version__.startswith(f"{version}."):
+        pytest.skip(f"the manual counts the cases of ONNX {version}")
+    refused = [bool(REFUSED.search(case.name)) for operator in STANDARD for case in cases_of(cases, operator)]
+    assert list(map(int, counts)) == [len(refused), refused.count(False), refused.count(True)]
