@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
 import torch
 
 import treadle.ops
@@ -14,17 +16,58 @@ from treadle.motifs.formats import Format, Weight, find_format
 from treadle.torch.custom_ops import ops
 from treadle.torch.handles import quantize, register
 
-_STATE_VERSION = 1
+_STATE_VERSION, _HEADER_BYTES = 2, 256
+
+
+class _WeightOutline(torch.Tensor):
+    """A tensor's shape, type and device, with no values behind them.
+
+    PyTorch's layers leave their fused paths, which read weights directly, when they meet `__torch_function__`.
+    """
+
+    _QUESTIONS = frozenset(["__get__", "__len__", "size", "dim", "numel", "element_size", "is_floating_point"])
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"<the outline of a quantised weight {list(self.shape)}>"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.__name__ not in cls._QUESTIONS:
+            cls.__torch_dispatch__(function)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*arguments, **(options or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise InputError(
+            f"{function.__name__} needs the values of a QuantizedLinear's .weight, which has only a shape, dtype and "
+            "device. Call the layer, use its .quantized, or name it in quantize_linears' skip=."
+        )
 
 
 class QuantizedLinear(torch.nn.Module):
     """`torch.nn.Linear` for inference, with a `Weight` [N, K]. That is packed for whichever device its input is on."""
 
-    def __init__(self, weight: Weight, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weight: Weight, bias: torch.Tensor | None = None, like: torch.Tensor | None = None) -> None:
+        """`.weight` reports the dtype and device of `like`, or else of the bias."""
         super().__init__()
         self.quantized = register(weight)
         self.out_features, self.in_features = weight.shape
         self.register_buffer("bias", None if bias is None else bias.detach())
+        like = bias if like is None else like
+        self._outline(torch.empty(0) if like is None else like)
+
+    def _outline(self, like: torch.Tensor) -> None:
+        shape = self.quantized.shape
+        self.weight = torch.Tensor._make_wrapper_subclass(_WeightOutline, shape, dtype=like.dtype, device=like.device)
+
+    def _like(self) -> torch.Tensor:
+        return torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """`to`, `half`, `cuda` and their kin come here."""
+        self._outline(fn(self._like()))
+        return super()._apply(fn, recurse)
 
     def forward(self, x: torch.Tensor) -> Any:
         if torch.compiler.is_compiling() or x.requires_grad:
@@ -34,25 +77,45 @@ class QuantizedLinear(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.quantized}, bias={self.bias is not None}"
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def _saved(self) -> torch.Tensor:
+        """A header of JSON, then ggml's bytes."""
         weight = self.quantized
-        blocks = torch.from_numpy(weight.blocks().copy())
-        return {"version": _STATE_VERSION, "format": weight.format.name, "shape": list(weight.shape), "blocks": blocks}
+        header = json.dumps([_STATE_VERSION, *weight.shape, weight.format.name]).encode().ljust(_HEADER_BYTES)
+        return torch.from_numpy(np.concatenate([np.frombuffer(header, np.uint8), weight.blocks()]))
 
-    def set_extra_state(self, state: Mapping[str, Any]) -> None:
+    def _restore(self, saved: torch.Tensor) -> None:
         shape = [self.out_features, self.in_features]
-        if state.get("version") != _STATE_VERSION or state["shape"] != shape:
-            found = f"version {state.get('version')} and shape {state.get('shape')}"
-            raise InputError(f"the saved layer has {found}; this one needs {_STATE_VERSION} and {shape}")
-        self.quantized = register(Weight.from_blocks(state["blocks"].cpu(), state["format"], shape))
+        try:
+            version, *found, format = json.loads(saved[:_HEADER_BYTES].cpu().numpy().tobytes())
+        except (ValueError, TypeError):
+            raise InputError("the saved weight is not a QuantizedLinear's; load it before quantize_linears") from None
+        if (version, found) != (_STATE_VERSION, shape):
+            needed = f"{_STATE_VERSION} and {shape}"
+            raise InputError(f"the saved layer has version {version} and shape {found}; this one needs {needed}")
+        self.quantized = register(Weight.from_blocks(saved[_HEADER_BYTES:].cpu(), format, shape))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Under `Linear`'s own key, so that an unswapped model refuses the bytes. It could overlook another key."""
+        destination[f"{prefix}weight"] = self._saved()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        if (key := f"{prefix}weight") in state:
+            self._restore(state.pop(key))
+        else:
+            missing.append(key)
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
         """A weight's packed forms belong to this process's devices, so copies and pickles take only its bytes."""
-        return {**super().__getstate__(), "quantized": self.get_extra_state()}
+        return {**super().__getstate__(), "quantized": self._saved(), "weight": self._like()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.set_extra_state(state["quantized"])
+        self._restore(state["quantized"])
+        self._outline(state["weight"])
 
 
 def quantize_linears(model: torch.nn.Module, format: str | Format, skip: Iterable[str] = ()) -> torch.nn.Module:
@@ -81,7 +144,8 @@ def quantize_linears(model: torch.nn.Module, format: str | Format, skip: Iterabl
         except InputError as error:
             raise InputError(f"{name}: {error}. Choose another format, or name the layer in skip=.") from None
     swapped = {
-        layer: QuantizedLinear(quantize(layer.weight, format), layer.bias) for layer in dict.fromkeys(layers.values())
+        layer: QuantizedLinear(quantize(layer.weight, format), layer.bias, like=layer.weight)
+        for layer in dict.fromkeys(layers.values())
     }
     for name, layer in layers.items():
         model.set_submodule(name, swapped[layer])
