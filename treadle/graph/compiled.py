@@ -83,6 +83,9 @@ class Compiled:
             binding = self._bindings.get(tuple(key)) or self._bind(tuple(key), values, tuple(options), device, ())
             if binding.loose:
                 binding.add_captured(arrays, addresses, kept)
+                for array in binding.loose:
+                    if getattr(array, "requires_grad", False):
+                        _check_unrecorded(array)
             if binding.written and (aliasing := binding.aliasing(addresses)) != ():
                 aliased = (*key, aliasing)
                 binding = self._bindings.get(aliased) or self._bind(aliased, values, tuple(options), device, aliasing)
@@ -90,7 +93,8 @@ class Compiled:
                 if binding.written or binding.checks:
                     binding.check(arrays)
                 return binding.run(arrays, addresses, residents, kept)
-            if binding.moved:
+            # A copy would go stale, unless it is of an empty list.
+            if any(type(arrays[slot]) is not Listed or arrays[slot].size for slot in binding.moved):
                 raise InputError(f"bind needs its arrays to be on {binding.device} already")
             result = binding.run(arrays, addresses, residents, kept, now=False)
             steps = binding.program.placed(addresses) if binding.program else []
@@ -116,6 +120,8 @@ class Compiled:
             if kind in _PLAIN:
                 key += (kind, value or repr(value))
             elif (library := library_of(kind)) is not None:
+                if getattr(value, "requires_grad", False):
+                    _check_unrecorded(value)
                 address, form = library.look(value, kept)
                 key += (kind, form, address & 15)
                 arrays.append(value)
@@ -229,6 +235,15 @@ def _check_arguments(parameters: inspect.Signature, arguments: Sequence[Any], op
         parameters.bind(*arguments, **options)
     except TypeError as error:
         raise InputError(str(error)) from None
+
+
+def _check_unrecorded(array: Any) -> None:
+    """A result is detached, so a backward pass would leave this op's share out of the array's gradient."""
+    if library_for(array).records_gradients():
+        raise InputError(
+            f"a tensor of shape {list(array.shape)} requires grad, and Treadle computes no gradients; "
+            "call the op under torch.no_grad(), or use the tensor's .detach()"
+        )
 
 
 def _choose_device(homes: set[str], asked: str | Device | None) -> Device:

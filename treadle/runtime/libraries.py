@@ -48,6 +48,10 @@ class Library:
     def is_writable(self, array: Any) -> bool:
         return hasattr(array, "__setitem__") and not type(array).__module__.startswith("jax")
 
+    def records_gradients(self) -> bool:
+        """Whether the library now follows what is computed from an array whose `requires_grad` is set."""
+        return False
+
     def stream(self, array: Any) -> int:
         return 0
 
@@ -141,6 +145,9 @@ class _Torch(_Native):
 
     def with_strides(self, array: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
         return array.as_strided(shape, strides)
+
+    def records_gradients(self) -> bool:
+        return bool(self.torch.is_grad_enabled())
 
     def stream(self, array: Any) -> int:
         return int(self.torch._C._cuda_getCurrentRawStream(array.get_device())) if array.is_cuda else 0

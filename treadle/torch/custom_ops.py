@@ -60,7 +60,8 @@ class _Registered:
 
     def _run(self, tensors: list[torch.Tensor], numbers: list[int], call: str) -> list[torch.Tensor]:
         flat, things = self._prepared(numbers, call)
-        return [tensor.contiguous() for tensor in flat.run(*tensors, *numbers, *things)]
+        with torch.no_grad():
+            return [tensor.contiguous() for tensor in flat.run(*tensors, *numbers, *things)]
 
     def _fake(self, tensors: list[torch.Tensor], numbers: list[Any], call: str) -> list[torch.Tensor]:
         flat, things = self._prepared(numbers, call)
@@ -72,7 +73,31 @@ class _Registered:
         (flat, things), places, tensors = self._prepared(numbers, call), _parsed(call).written, list(others)
         for place, tensor in zip(places, written):
             tensors.insert(place, tensor)
-        flat.run(*tensors, *numbers, *things, out=written[len(places) :] or None)
+        with torch.no_grad():
+            flat.run(*tensors, *numbers, *things, out=written[len(places) :] or None)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Marks a tensor as made from others in a way that a backward pass cannot follow."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, tensor: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.op = name
+        ctx.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> None:
+        raise RuntimeError(f"{ctx.op} has no autograd formula: Treadle computes no gradients")
+
+
+def _bar_gradients(name: str, made: list[torch.Tensor], unseen: list[torch.Tensor]) -> None:
+    """PyTorch does this by itself only from a custom op's arguments to what it returns."""
+    if torch.is_grad_enabled() and (sources := [tensor for tensor in unseen if tensor.requires_grad]):
+        if torch.compiler.is_compiling():
+            raise InputError(f"{name}: a tensor requires grad, so compile under torch.no_grad() or use its .detach()")
+        for tensor in made:
+            _NoGradient.apply(name, tensor, *sources)
 
 
 _registered: dict[str, _Registered] = {}
@@ -92,9 +117,12 @@ def _dispatch(name: str, arguments: Sequence[Any], options: dict[str, Any]) -> A
     if effects.written:
         new = effects.new_tensors(tensors, numbers)
         others = [tensor for place, tensor in enumerate(tensors) if place not in effects.written]
-        registered.writing([*(tensors[place] for place in effects.written), *new], others, numbers, call)
+        written = [*(tensors[place] for place in effects.written), *new]
+        _bar_gradients(name, written, [*tensors, *effects.closed_over])
+        registered.writing(written, others, numbers, call)
     else:
         new = registered.pure(tensors, numbers, call)
+        _bar_gradients(name, new, effects.closed_over)
     return map_leaves([*tensors, *new].__getitem__, effects.returns)
 
 

@@ -23,6 +23,7 @@ class Effects:
     #: The op's result, with each tensor as its place among the call's tensors followed by the new ones.
     returns: Any
     written: list[int]
+    closed_over: list[torch.Tensor]
     dtypes: list[torch.dtype]
     #: The new tensors' shapes as an expression, and that and the guards as functions of the sizes.
     expression: str
@@ -109,6 +110,7 @@ class FlatOp:
         return Effects(
             returns,
             [place for place in range(len(tensors)) if place in written],
+            [each.source.captured for each in graph.outside.values() if torch.is_tensor(each.source.captured)],
             [getattr(torch, tensor.dtype.numpy_name) for tensor in new],
             expression,
             evaluator(symbols, expression),
