@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.errors import InputError, unknown
+from treadle.errors import InputError, TraceError, unknown
 from treadle.graph import Tensor, as_tensor, ceil_div, elementwise, product
 from treadle.lang import bf16, f16, f32
 from treadle.motifs.checks import count, flag, float_tensor, number, shaped
@@ -60,7 +60,14 @@ def _collapse(tensors: Sequence[Tensor], how: GroupOp, scale: Any, name: str) ->
     if function is pass_through or (len(tensors) == 1 and function in (multi_d_add, multi_d_multiply)):
         return tensors[0]
     options = {"scale": number(1 if scale is None else scale, f"{name}_scale")} if function is add_scale else {}
-    return elementwise(function, *tensors, result_type=tensors[0].dtype, **options)
+    try:
+        return elementwise(function, *tensors, result_type=tensors[0].dtype, **options)
+    except (TypeError, AttributeError, TraceError) as error:
+        given = "C and each matrix of d" if name == "cde" else f"each matrix of {name}"
+        raise InputError(
+            f"{name}_op must take one value for {given}, {len(tensors)} in all, and return one, made with operators "
+            f"and treadle.lang's functions. It failed with: {error}"
+        ) from error
 
 
 def _check_pair(a: Tensor, b: Tensor | Weight) -> None:

@@ -133,3 +133,19 @@ def test_bad_calls_compile_nothing(loaded):
         with pytest.raises(InputError, match=message):
             ops.gemm_multi_abd(*arguments, **options)
     assert not loaded
+
+
+@pytest.mark.parametrize("motif", [lambda x: x, np.tanh, lambda x, y: np.tanh(x), lambda x, y: None])
+@pytest.mark.parametrize("name", ["a_op", "b_op", "cde_op"])
+def test_an_unfit_motif_is_named(name, motif):
+    with pytest.raises(InputError, match=f"gemm_multi_abd: {name} must take one value for .*, 2 in all"):
+        ops.gemm_multi_abd(*groups(3, 4, 5, (2, 2, 1)), **{name: motif})
+
+
+def test_bind_takes_an_empty_list_for_d():
+    a, b, d = groups(3, 8, 16, (1, 1, 1))
+    there = [[treadle.Array.of(matrix, "sim:sm_90")] for (matrix,) in (a, b)]
+    assert_close(ops.gemm_multi_abd.bind(*there, [], device="sim:sm_90")(), expected(a, b, []), F16)
+    for on_host in d, [d[0].tolist()]:
+        with pytest.raises(InputError, match="bind needs its arrays"):
+            ops.gemm_multi_abd.bind(*there, on_host, device="sim:sm_90")
