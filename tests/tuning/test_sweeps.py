@@ -63,6 +63,12 @@ def test_names_follow_the_whole_configuration(command, no_compiling):
         assert changed and first.isdisjoint(changed)
 
 
+def test_every_listed_count_and_op_has_its_candidates(command, no_compiling):
+    listed = "--set num_a_tensors=2,3,4 --set num_b_tensors=1 --set a_elementwise_op=AddScale,MultiDAdd"
+    found = names(command(f"{TUNE_CK} --dry-run --set tile_m=64 --set tile_n=64 {listed}")[1])
+    assert [sum(f"a_count{count}" in name for name in set(found)) for count in (2, 3, 4)] == [2, 2, 2]
+
+
 def test_a_ck_sweep_builds_without_the_chip(command):
     status, printed = command(f"{TUNE_CK} --build-only --set tile_m=64 --set tile_n=64")
     assert status == 0 and "2 built" in printed.splitlines()
@@ -70,11 +76,12 @@ def test_a_ck_sweep_builds_without_the_chip(command):
 
 def test_a_toml_sweep_crosses_problems_and_settings(command, no_compiling):
     Path("sweep.toml").write_text(
-        'version = 1\n[problem]\nm = [9, 16, 64]\nweight = "q4_0"\n[settings]\nfamily = ["vector", "tiled", "other"]'
+        'version = 1\n[problem]\nm = [9, 16, 64]\nweight = ["q4_0", "Q4_0"]\n'
+        '[settings]\nfamily = ["vector", "tiled", "other"]'
     )
     status, printed = command("tune matmul --sweep sweep.toml --target x86-avx2 --dry-run --route tiled")
-    assert (status, len(names(printed))) == (0, 2)
-    assert "shares a route with an earlier one" in printed and "no schedule offers family = other" in printed
+    assert (status, len(names(printed))) == (0, 3)
+    assert "repeats an earlier one" in printed and "no schedule offers family = other" in printed
 
 
 @pytest.mark.parametrize(

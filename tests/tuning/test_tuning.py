@@ -179,3 +179,11 @@ def test_a_cluster_survives_a_killed_worker(command):
         assert len(before - set(client.run(os.getpid).values())) == 1
     assert status == 0, printed
     assert [row["status"] for row in table()] == ["timed"] * 3 and len(winners()) == 1
+
+
+def test_problems_that_share_a_route_are_all_timed(command):
+    Path("sweep.toml").write_text("version = 1\n[problem]\na_count = [2, 3]\nb_count = 1")
+    status, printed = command("tune gemm_multi_abd --sweep sweep.toml --m 8 --n 16 --k 64 --target host --limit 1")
+    assert status == 0, printed
+    assert [(row["status"], row["asked"].split()[0]) for row in table()] == [("timed", f"a_count={n}") for n in (2, 3)]
+    assert len(winners()) == 1

@@ -28,8 +28,10 @@ class Candidate:
     #: It is for people and for files. Nothing is ever read out of it.
     name: str
     question: Question
-    #: The class of problems whose route it would become, as the routes file knows it and in words.
+    #: The same for all the candidates of one question.
     key: str
+    #: The class of problems whose route it would become, as the routes file knows it and in words.
+    route_key: str
     problem: str
     edge: str
     setting: Mapping[str, Word]
@@ -106,24 +108,24 @@ def expand(
         question = Question(op, manifest, values)
         call = question.call()
         route = route_of(call, target)
-        table, key = TABLES[route.table], problem_key(route.table, route.problem)
+        table, route_key = TABLES[route.table], problem_key(route.table, route.problem)
+        key = key_of(str(call), json.dumps([chip_of(target), route_key, call.entry.variants], sort_keys=True))
         if family not in (None, *table.families):
             raise unknown("route", family, table.families)
         choices = [choice for choice in table.choices(route.problem) if family in (None, choice.family)]
         if not any(choice.setting for choice in table.choices(route.problem)):
             raise InputError(f"{op} has one schedule with no settings, so there is nothing to tune")
         if key in seen:
-            expansion.rejected["its problem shares a route with an earlier one"] += 1
+            expansion.rejected["its problem repeats an earlier one"] += 1
             continue
         seen.add(key)
         chosen = _spread(_chosen(sweep, choices, target, call.dtype, expansion.rejected))
         expansion.rejected["beyond --limit"] += len(chosen) - len(chosen[:limit])
         for choice in chosen[:limit]:
             words = words_of(choice.setting)
-            whole = json.dumps([chip_of(target), key, call.entry.variants, choice.edge, words], sort_keys=True)
-            name = f"{call}-{choice.edge}-{key_of(str(call), whole)[:10]}"
+            name = f"{call}-{choice.edge}-{key_of(key, json.dumps([choice.edge, words], sort_keys=True))[:10]}"
             expansion.candidates.append(
-                Candidate(name, question, key, str(route.problem), choice.edge, words, str(choice.setting))
+                Candidate(name, question, key, route_key, str(route.problem), choice.edge, words, str(choice.setting))
             )
     expansion.rejected = +expansion.rejected
     if not expansion.candidates:

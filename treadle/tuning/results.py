@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import geometric_mean
 
 import msgspec
 import tomli_w
 
 from treadle.errors import InputError
 from treadle.files import write_whole
-from treadle.routing.tuned import VERSION, Routes, Winner, read_routes
+from treadle.routing.tuned import VERSION, Routes, Winner, Word, read_routes
 from treadle.tuning.candidates import Candidate
 from treadle.tuning.trial import Outcome
 
@@ -26,6 +27,18 @@ _MOST_BARS, _MOST_PANELS = 24, 12
 class _Line(msgspec.Struct):
     version: int
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """A setting that may be saved as the route with this key. It has the name of its first candidate."""
+
+    key: str
+    problem: str
+    edge: str
+    setting: Mapping[str, Word]
+    description: str
+    name: str
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -78,15 +91,15 @@ class Files:
 
     def write_table(self, candidates: Sequence[Candidate], outcomes: Mapping[str, Outcome]) -> None:
         text, words = io.StringIO(), dict.fromkeys(word for candidate in candidates for word in candidate.setting)
-        writer = csv.DictWriter(text, [*Outcome.__struct_fields__, "problem", "kernel", *words])
+        writer = csv.DictWriter(text, [*Outcome.__struct_fields__, "asked", "problem", "kernel", *words])
         writer.writeheader()
         for c in candidates:
-            writer.writerow(
-                {**c.setting, "problem": c.problem, "kernel": c.edge, **msgspec.structs.asdict(outcomes[c.name])}
-            )
+            asked = " ".join(f"{name}={value}" for name, value in c.question.values.items())
+            outcome = msgspec.structs.asdict(outcomes[c.name])
+            writer.writerow({**c.setting, "asked": asked, "problem": c.problem, "kernel": c.edge, **outcome})
         _replace(self.table, text.getvalue().encode())
 
-    def write_plot(self, rankings: Sequence[Sequence[tuple[float, Candidate]]]) -> bool:
+    def write_plot(self, rankings: Sequence[Sequence[tuple[float, Finalist]]]) -> bool:
         """False if matplotlib is not installed."""
         if not find_spec("matplotlib"):
             return False
@@ -94,7 +107,7 @@ class Files:
         heights = [1.2 + 0.25 * len(ranking) for ranking in shown]
         figure = import_module("matplotlib.figure").Figure((13, sum(heights)), layout="constrained")
         for axes, ranking in zip(figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0], shown):
-            labels = [f"{candidate.edge}: {candidate.description}" for _, candidate in ranking]
+            labels = [f"{finalist.edge}: {finalist.description}" for _, finalist in ranking]
             axes.barh(range(len(ranking)), [time for time, _ in ranking], tick_label=labels)
             axes.set_title(ranking[0][1].problem, loc="right", size=9)
             axes.set_xlabel("microseconds")
@@ -110,12 +123,26 @@ class Files:
         _replace(self.routes, tomli_w.dumps(msgspec.to_builtins(Routes(VERSION, ordered))).encode())
 
 
-def ranked(
-    candidates: Sequence[Candidate], outcomes: Mapping[str, Outcome]
-) -> dict[str, list[tuple[float, Candidate]]]:
-    """Each problem's timed candidates, the fastest first."""
-    rankings: dict[str, list[tuple[float, Candidate]]] = {}
-    for candidate in candidates:
-        if (time := outcomes[candidate.name].microseconds) is not None:
-            rankings.setdefault(candidate.key, []).append((time, candidate))
+def ranked(candidates: Sequence[Candidate], outcomes: Mapping[str, Outcome]) -> dict[str, list[tuple[float, Finalist]]]:
+    """Each route's finalists, the fastest first.
+
+    Problems that share a route get one setting, so it must have passed on them all. Its time is the geometric mean of
+    theirs, which gives a small problem as much say as a large one.
+    """
+    rankings: dict[str, list[tuple[float, Finalist]]] = {}
+    for key, rivals in _grouped(candidates, lambda c: c.route_key).items():
+        problems = len({c.key for c in rivals})
+        for alike in _grouped(rivals, lambda c: (c.edge, *c.setting.items())).values():
+            times = [time for c in alike if (time := outcomes[c.name].microseconds) is not None]
+            if len(times) == problems:
+                first = alike[0]
+                finalist = Finalist(key, first.problem, first.edge, first.setting, first.description, first.name)
+                rankings.setdefault(key, []).append((geometric_mean(times), finalist))
     return {key: sorted(ranking, key=lambda pair: pair[0]) for key, ranking in rankings.items()}
+
+
+def _grouped[Key](candidates: Iterable[Candidate], by: Callable[[Candidate], Key]) -> dict[Key, list[Candidate]]:
+    groups: dict[Key, list[Candidate]] = {}
+    for candidate in candidates:
+        groups.setdefault(by(candidate), []).append(candidate)
+    return groups

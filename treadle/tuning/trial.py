@@ -51,7 +51,7 @@ def _pin(candidate: Candidate, calls: list[Call], target: Target) -> None:
     offered = (
         c for c in table.choices(route.problem) if (c.edge, words_of(c.setting)) == (candidate.edge, candidate.setting)
     )
-    if problem_key(route.table, route.problem) != candidate.key or (choice := next(offered, None)) is None:
+    if problem_key(route.table, route.problem) != candidate.route_key or (choice := next(offered, None)) is None:
         raise DeviceError(f"this worker's {target.name} is not like the one that the sweep was expanded for")
     for call in calls:
         table.measured[route_of(call, target).problem] = choice.edge, choice.setting
