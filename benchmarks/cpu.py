@@ -120,6 +120,7 @@ class Rows:
         yield Line("overhead import", overheads.import_time, fixed(0.3))
         yield Line("overhead warm call", lambda: overheads.CallOverhead(self.device).measure(), fixed(10))
         yield Line("overhead compile, median", overheads.compile_time, fixed(0.3))
+        yield Line("overhead CK sweep for gfx942, empty cache", overheads.sweep_build, fixed(20))
         yield Line("overhead first token, warm cache", lambda: overheads.first_token(small(), cold=False), fixed(1))
         yield Line("overhead first token, empty cache", lambda: overheads.first_token(small(), cold=True), fixed(10))
         for name, recipe in ("smollm2-360m", "Q4_0"), ("llama-1b", "Q8_0"):

@@ -54,16 +54,38 @@ schedules = plan_all(read_manifest().matching(None), chip).schedules
 sample = schedules[:: max(len(schedules) // 25, 1)]
 print(json.dumps([wall_seconds(lambda: Module.of(trace_schedule(each, chip), chip).binary()) for each in sample]))
 """
+_COMMAND = "from treadle.cli import main; main()"
+_CK_CANDIDATES = 16
+_CK_SWEEP = {
+    "tile_config": {
+        "tile_m": {"values": [64, 128]},
+        "tile_n": {"values": [64]},
+        "tile_k": {"values": [64]},
+        "warp_m": {"values": [2]},
+        "warp_n": {"values": [2]},
+        "warp_k": {"values": [1]},
+        "warp_tile_m": {"values": [32]},
+        "warp_tile_n": {"values": [32]},
+        "warp_tile_k": {"values": [16]},
+    },
+    "trait_config": {"pipeline": {"values": ["compv4"]}, "persistent": {"values": [False]}},
+    "multi_abd_config": {"num_a_tensors": [2, 3], "num_b_tensors": 2, "num_d_tensors": [1, 2]},
+}
 
 
-def _python(script: str, *arguments: object, cold: bool = False) -> Any:
+def _printed(script: str, *arguments: object, cold: bool = False) -> str:
+    """The script's last line."""
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | ({"TREADLE_CACHE": empty} if cold else {})
         command = [sys.executable, "-c", script, *map(str, arguments)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise ChildProcessError(done.stderr.strip()[-300:])
-    return json.loads(done.stdout.splitlines()[-1])
+        raise ChildProcessError((done.stderr or done.stdout).strip()[-300:])
+    return done.stdout.splitlines()[-1]
+
+
+def _python(script: str, *arguments: object, cold: bool = False) -> Any:
+    return json.loads(_printed(script, *arguments, cold=cold))
 
 
 def import_time() -> Row:
@@ -78,6 +100,19 @@ def compile_time() -> Row:
     return Row(
         "", statistics.median(seconds), "s", notes=[f"of {len(seconds)} shipped kernels; slowest {max(seconds):.2f}"]
     )
+
+
+def sweep_build() -> Row:
+    """The whole command, with two workers and an empty kernel cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        (sweep := Path(folder, "ck.json")).write_text(json.dumps(_CK_SWEEP))
+        line = ["tune", "gemm_multi_abd", "--target", "gfx942", "--build-only", "--jobs", 2]
+        start = time.perf_counter()
+        summary = _printed(_COMMAND, *line, "--sweep", sweep, "--out", sweep.with_suffix(".toml"), cold=True)
+        seconds = time.perf_counter() - start
+    if summary != f"{_CK_CANDIDATES} built":
+        raise WrongResult(f"the sweep has {_CK_CANDIDATES} candidates, but it ended with {summary!r}")
+    return Row("", seconds, "s", notes=[summary])
 
 
 def first_token(model: Path, cold: bool) -> Row:

@@ -88,3 +88,19 @@ def test_the_chart_is_that_of_the_tables():
     assert chart.read_figures(page) == [("A", "m", "decode", "5", 2.5), ("A", "m", "x", "3", 1)]
     drawn = chart.draw(chart.read_figures((chart.DOCS / "performance.md").read_text()))
     assert (chart.DOCS / "speed.svg").read_text() == drawn, "run benchmarks/chart.py"
+
+
+def test_the_sweep_row_wants_all_sixteen_built(monkeypatch, capsys):
+    import overheads
+
+    from treadle.cli import main
+
+    def listing(script, *arguments, cold):
+        with pytest.raises(SystemExit):
+            main([*map(str, arguments), "--dry-run"])
+        assert cold and "16 candidates for gfx942" in capsys.readouterr().out
+        return "15 built, 1 failed"
+
+    monkeypatch.setattr(overheads, "_printed", listing)
+    with pytest.raises(overheads.WrongResult, match="15 built"):
+        overheads.sweep_build()
