@@ -9,6 +9,7 @@ from typing import Any
 
 from treadle.errors import InputError, unknown
 from treadle.graph import Compiled, Extent, Tensor, as_tensor, current_graph, elementwise
+from treadle.graph.compiled import check_unrecorded
 from treadle.lang import DType, Value, bf16, f16, f32, i8, select, u8, u16
 from treadle.motifs.checks import float_tensor
 from treadle.motifs.rows.core import lower_rows
@@ -48,6 +49,7 @@ class _ByteOp(Compiled):
                         raise self._named(
                             InputError(f"{name} is {kind}, but {name}_type is {options[f'{name}_type']!r}")
                         )
+                    check_unrecorded(array)
                     is_torch = str(array.dtype).startswith("torch.")
                     options[name] = array.view(sys.modules["torch"].uint8 if is_torch else u8.numpy)
         return super()._call(arguments, options, device, now)

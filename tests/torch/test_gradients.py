@@ -32,6 +32,12 @@ def test_a_plain_op_refuses_a_tensor_that_autograd_follows(call):
             assert_close(call(), 2 * rms_norm(X))
 
 
+def test_an_8_bit_float_is_no_exception():
+    codes = X.to(torch.float8_e4m3fn).requires_grad_()
+    with pytest.raises(InputError, match="requires grad"):
+        ops.gemm_scaled(codes, codes, transpose_b=True)
+
+
 @pytest.mark.parametrize("call", CUSTOM.values(), ids=CUSTOM)
 def test_a_custom_op_runs_and_its_backward_pass_raises(call):
     assert_close((found := call()).detach(), 2 * rms_norm(X))

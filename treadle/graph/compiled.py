@@ -84,8 +84,7 @@ class Compiled:
             if binding.loose:
                 binding.add_captured(arrays, addresses, kept)
                 for array in binding.loose:
-                    if getattr(array, "requires_grad", False):
-                        _check_unrecorded(array)
+                    check_unrecorded(array)
             if binding.written and (aliasing := binding.aliasing(addresses)) != ():
                 aliased = (*key, aliasing)
                 binding = self._bindings.get(aliased) or self._bind(aliased, values, tuple(options), device, aliasing)
@@ -120,8 +119,7 @@ class Compiled:
             if kind in _PLAIN:
                 key += (kind, value or repr(value))
             elif (library := library_of(kind)) is not None:
-                if getattr(value, "requires_grad", False):
-                    _check_unrecorded(value)
+                check_unrecorded(value)
                 address, form = library.look(value, kept)
                 key += (kind, form, address & 15)
                 arrays.append(value)
@@ -237,9 +235,9 @@ def _check_arguments(parameters: inspect.Signature, arguments: Sequence[Any], op
         raise InputError(str(error)) from None
 
 
-def _check_unrecorded(array: Any) -> None:
+def check_unrecorded(array: Any) -> None:
     """A result is detached, so a backward pass would leave this op's share out of the array's gradient."""
-    if library_for(array).records_gradients():
+    if getattr(array, "requires_grad", False) and library_for(array).records_gradients():
         raise InputError(
             f"a tensor of shape {list(array.shape)} requires grad, and Treadle computes no gradients; "
             "call the op under torch.no_grad(), or use the tensor's .detach()"
