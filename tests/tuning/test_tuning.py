@@ -3,13 +3,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tomli
 from oracle import F16, assert_close, normal, wide
+from waiting import wait_for
 
 import treadle
 from treadle import InputError, ops
@@ -56,13 +56,6 @@ def table():
 
 def winners(path="treadle-routes.toml"):
     return tomli.loads(Path(path).read_text())["routes"]
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_winner_serves_its_own_class_and_no_other(command):

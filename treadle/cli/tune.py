@@ -124,7 +124,11 @@ def _save(files: Files, candidates: list[Candidate], outcomes: dict[str, Outcome
     from treadle.routing.tuned import VARIABLE, Winner, chip_of, routes_file
     from treadle.tuning.results import ranked
 
-    rankings = list(ranked(candidates, outcomes).values())
+    by_route = ranked(candidates, outcomes)
+    rankings = list(by_route.values())
+    timed = {c.route_key: c.problem for c in candidates if outcomes[c.name].microseconds is not None}
+    for key in sorted(timed.keys() - by_route.keys()):
+        print(f"{timed[key]}: no setting passed on every problem that shares this route, so it keeps its default")
     files.write_table(candidates, outcomes)
     if rankings:
         bests = [ranking[0] for ranking in rankings]
@@ -139,5 +143,5 @@ def _save(files: Files, candidates: list[Candidate], outcomes: dict[str, Outcome
         if files.routes.resolve() != routes_file().resolve():
             print(f"to use the routes, pass --routes {files.routes} or set {VARIABLE}")
     else:
-        print(f"wrote {files.table}; nothing was timed, so no route is saved")
+        print(f"wrote {files.table}; {'' if timed else 'nothing was timed, so '}no route is saved")
     files.progress.unlink(missing_ok=True)
