@@ -48,10 +48,12 @@ def _seconds(problem: MatmulProblem, tiling: DenseTiling) -> float:
 
 def _shapes(problem: MatmulProblem, skinny: bool) -> Iterator[DenseTiling]:
     x, weights = problem.origins
-    sizes = [size for size in ((16, 32, 64) if skinny else (64, 128)) if size >= 64 or not x.turned]
+    # Turned weights come 64 rows at a time, so a small product fills the chip only with fewer tokens to a tile.
+    sizes = (16, 32, 64) if skinny else (32, 64, 128) if weights.turned else (64, 128)
     for tokens, bands, panels in product(sizes, (1, 2, 3, 4, 6, 7, 8, 12, 14, 16), (1, 2, 4)):
         # The matrix unit reads 64 rows of the input, of which the weights may stand in for some.
-        fits = tokens + TILE_ROWS * bands * panels >= 64 and not (weights.turned and bands % 4)
+        fits = tokens + TILE_ROWS * bands * panels >= 64
+        fits &= not (weights.turned and bands % 4) and not (x.turned and tokens % 64)
         if fits and (panels == 1 or (bands * panels <= 8 and not weights.codes)):
             yield DenseTiling(tokens, bands, 0, panels)
             # Short tiles are mostly latency, which another block hides.

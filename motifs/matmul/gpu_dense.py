@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from treadle.graph import Cursor
 from treadle.lang import (
     FilledRing,
     Index,
@@ -31,6 +32,7 @@ from treadle.lang import (
     prefetch_boxes,
     prefetch_map,
     release_successor,
+    select,
     shared,
     smaller,
     target,
@@ -44,11 +46,14 @@ from treadle.lang import (
 from treadle.lang.boxes import Boxes
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.boxed import PANEL_BYTES, Boxed
-from treadle.motifs.matmul.product import Epilogue, Product, in_neighbourhoods
+from treadle.motifs.matmul.product import Epilogue, Product, Segment, in_neighbourhoods
 from treadle.motifs.matmul.stretches import Rounds, Streamed, Stretch
+from treadle.motifs.rows.sweep import read_along_rows
 
 #: A wave's slots, and the rows whose sums it passes through shared memory at a time.
 WAVE_TOKENS, _CHUNK = 16, 64
+#: The most panels in a short tile.
+_SHORT = 8
 
 
 @dataclass(frozen=True)
@@ -145,11 +150,12 @@ class DenseMatmul:
             await_predecessor()
             taken = variable(0)
             for job in self.jobs(rounds):
+                places = self.loaded_places(job, staging)
                 sums = self.multiply(ring, taken.get(), job.stretch.end - job.stretch.first)
                 taken += job.stretch.end - job.stretch.first
                 with when(wave_index() * WAVE_TOKENS < job.used):
                     with rounds.completed(job.stretch, sums, wave_index(), tiling.consumers):
-                        self.finish(sums.get(), staging, job)
+                        self.finish(sums.get(), staging, job, places)
 
     def rounds(self) -> Rounds:
         items = parameter(self.tiles).to(i32) * self.product.starts(self.tiling.bands)[-1]
@@ -241,22 +247,48 @@ class DenseMatmul:
         ring.release(taken + steps - 1)
         return variable(warpgroup.held(sums.get()).to(f32))
 
-    def epilogues(
-        self, job: Job, first: Index, slots: int, band: Index, bands: int, sums: Pointer
-    ) -> Iterator[Epilogue]:
-        """Branches to a wave's epilogue for some of the block's slots and bands, whose sums are in shared memory."""
+    def epilogue(
+        self, job: Job, segment: Segment, first: Index, slots: int, band: Index, bands: int, sums: Pointer
+    ) -> Epilogue:
+        """A wave's, for some of the block's slots and of the segment's bands, whose sums are in shared memory."""
         slot, used = job.tile * self.tiling.tokens + first, smaller(job.used - first, slots)
 
         def read(token: Index, place: Index, lanes: int) -> Value:
             values = join(_staged(sums, token, place + start).load(min(lanes, 4)) for start in range(0, lanes, 4))
             return values * pointer(self.factors, f32)[slot + token] if self.factors else values
 
+        return Epilogue(segment, self.product.tokens, band, bands, slot, used, read, 8, by_wave=True)
+
+    def epilogues(
+        self, job: Job, first: Index, slots: int, band: Index, bands: int, sums: Pointer
+    ) -> Iterator[Epilogue]:
+        """Branches to the block's segment. `band` counts from the block's first."""
         for segment, index in self.product.each_segment(job.block, self.tiling.bands):
             start = index * self.tiling.bands + band
             with when(start < segment.bands):
-                yield Epilogue(segment, self.product.tokens, start, bands, slot, used, read, 8, by_wave=True)
+                yield self.epilogue(job, segment, first, slots, start, bands, sums)
 
-    def finish(self, sums: Value, staging: Pointer, job: Job) -> None:
+    def loaded_places(self, job: Job, staging: Pointer) -> list[tuple[Cursor, Value]]:
+        """A thread's places in a small, short tile, with what they read already on its way. Others have none here.
+
+        That saves a trip to the cache at the end. For a larger tile it measured slower.
+        """
+        tiling, (segment, *others) = self.tiling, self.product.segments
+        is_small = self.steps * tiling.panels <= _SHORT and tiling.rows <= _CHUNK and not tiling.stream_k
+        if others or not is_small or not read_along_rows(segment.sinks):
+            return []
+        first = select(wave_index() * WAVE_TOKENS < job.used, wave_index() * WAVE_TOKENS, 0)
+        own = self.epilogue(
+            job, segment, first, WAVE_TOKENS, job.block * tiling.bands, tiling.bands, staging + first * _CHUNK
+        )
+        if own.lanes < 8:
+            return []
+        places = [own.place(lane_index() + item) for item in range(0, own.across * WAVE_TOKENS, 32)]
+        for at, _ in places:
+            at.load_operands(segment.sinks)
+        return places
+
+    def finish(self, sums: Value, staging: Pointer, job: Job, places: list[tuple[Cursor, Value]]) -> None:
         """Each wave passes its sums through its own shared memory, a chunk at a time."""
         first, (row, column) = wave_index() * WAVE_TOKENS, target().matrices[f16].c(lane_index(), 0)
         own, (whole, left) = staging + first * _CHUNK, divmod(self.tiling.rows, _CHUNK)
@@ -270,7 +302,10 @@ class DenseMatmul:
             wave_barrier()
             band = chunk * (_CHUNK // TILE_ROWS)
             for epilogue in self.epilogues(job, first, WAVE_TOKENS, band, rows // TILE_ROWS, own):
-                epilogue.run(min(-(-epilogue.across * WAVE_TOKENS // 32), 4 if self.tiling.rows <= 128 else 2))
+                if places:
+                    epilogue.write(places)
+                else:
+                    epilogue.run(min(-(-epilogue.across * WAVE_TOKENS // 32), 4 if self.tiling.rows <= 128 else 2))
             wave_barrier()
 
         for chunk in loop(whole) if whole else ():

@@ -63,6 +63,19 @@ def test_ragged_sizes(sm_90, sizes, dtype, kernel, traits):
         assert_product(ops.matmul.fresh()(a, b, device=sm_90), a, b)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "rows", "traits"),
+    [(137, 72, {"tile_m": 32, "tile_n": 64}), (137, 200, {"tile_m": 128, "tile_n": 64}), (5, 72, {"tile_m": 64})],
+)
+def test_a_short_tile_loads_its_addends_first_and_may_write_over_one(sm_90, tokens, rows, traits):
+    a, b, d, bias = integers(tokens, 136), integers(136, rows), integers(tokens, rows, seed=1), integers(rows)
+    expected = wide(a) @ wide(b) + d + bias
+    op = treadle.compile(lambda a, b, bias, d: ops.matmul(a, turned(b), bias, residual=d, out=d))
+    with forced("tiled_direct", **traits):
+        op(a, b, bias, d, device=sm_90)
+    np.testing.assert_array_equal(d, expected)
+
+
 def test_a_depth_that_ends_inside_a_piece_of_16_bytes(sm_90):
     a, b = integers(20, 80), integers(24, 80)
     a[:, 75:] = b[:, 75:] = np.nan
