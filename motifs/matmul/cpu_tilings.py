@@ -20,7 +20,7 @@ def _cells(problem: MatmulProblem) -> int:
     """The sums in a register tile. Integer sums need a second set of registers unless they stay in 16 bits."""
     if not problem.is_integer:
         return problem.target.registers * 3 // 4
-    return 8 if problem.target.has("multiply_byte_pairs") else problem.target.registers * 3 // 8
+    return problem.target.registers * (4 if problem.target.has("multiply_byte_pairs") else 3) // 8
 
 
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
@@ -35,7 +35,7 @@ def _streaming_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]
     target = problem.target
     if most_tokens == 1 and target.lanes in _STREAMS and not problem.plain:
         fewest, long = _STREAMS[target.lanes]
-        return fewest + (problem.weight_bytes > long * target.processors), 1
+        return target.streams or fewest + (problem.weight_bytes > long * target.processors), 1
     if target.lanes == TILE_ROWS and problem.is_integer and problem.tokens <= 16:
         return min(_cells(problem) // most_tokens, 2), most_tokens
     return _register_tile(problem, most_tokens)

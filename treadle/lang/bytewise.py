@@ -17,7 +17,7 @@ def byte_bias(bits: int, chip: Target | None = None) -> int:
 
 
 class SplitBytes(NamedTuple):
-    """Full bytes made ready for many products on AVX2: their sizes, and a mask of those that are negative.
+    """Full bytes made ready for many products on x86 without VNNI: their sizes, and a mask of those that are negative.
 
     Inverting a factor's bits is cheaper than negating it, and leaves each such product short by its code's size.
     """
@@ -59,14 +59,20 @@ class ByteSum:
             self.sum = in_order(run(dot, self.sum, codes, factors))
         elif chip.has("multiply_byte_pairs"):
             if self.bits == 8:
-                codes, factors = abs(codes.view(i8)), run("apply_sign", factors, codes)
+                signs, factors = codes.view(i8), factors.view(i8)
+                codes = abs(signs)
+                factors = (
+                    run("apply_sign", factors, signs)
+                    if chip.has("apply_sign")
+                    else choose(signs < 0, -factors, factors)
+                )
             self._add_pairs(codes, factors)
         else:
             for shift in (24, 16, 8, 0):
                 self.sum = self.sum + (codes.view(i32) << shift >> 24) * (factors.view(i32) << shift >> 24)
 
     def _add_pairs(self, codes: Value, factors: Value) -> None:
-        """AVX2 sums byte pairs into 16 bits and saturates there, so widen before the sum can overflow."""
+        """x86 sums byte pairs into 16 bits and saturates there, so widen before the sum can overflow."""
         pairs = run("multiply_byte_pairs", codes, factors)
         if self.pairs is None:
             self.pairs, self.room = pairs, 32767 // (2 * 127 * min(128, (1 << self.bits) - 1))

@@ -162,6 +162,8 @@ class Target:
     #: Instruction records, or functions from immediate operands to records, by the word that the language uses.
     records: Mapping[str, Any] = field(default_factory=dict)
     matrices: Mapping[DType, Matrix] = field(default_factory=dict)
+    #: The streams that a core reads at once to reach its best rate, if they need not be long to pay. Intel's are so.
+    streams: int | None = None
 
     @property
     def is_gpu(self) -> bool:

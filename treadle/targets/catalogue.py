@@ -14,6 +14,7 @@ from treadle.targets.arm import NEON, arm
 from treadle.targets.x86 import AVX2, AVX512, x86
 
 CPU_TARGETS = ("host", "x86-avx2", "x86-avx512", "arm-neon", "portable")
+_AVX512_VNNI = AVX512 | {"avx512vnni"}
 _HOST_EXTRAS = frozenset(["avxvnni"])
 
 
@@ -47,8 +48,11 @@ def _portable() -> Target:
 def _host() -> Target:
     features, triple = host_features(), llvm.get_process_triple()
     if features >= AVX2:
-        chosen = AVX512 if features >= AVX512 else AVX2 | (features & _HOST_EXTRAS)
-        return x86("host", triple, "x86-64-v4" if chosen == AVX512 else "x86-64-v3", chosen)
+        if features >= AVX512:
+            chip = x86("host", triple, "x86-64-v4", features & _AVX512_VNNI)
+        else:
+            chip = x86("host", triple, "x86-64-v3", features & (AVX2 | _HOST_EXTRAS))
+        return chip if "sse4a" in features else replace(chip, streams=4)  # Only AMD's have SSE4a.
     if features >= NEON or triple.startswith("arm64-apple"):
         return arm("host", triple, "generic")
     return replace(_portable(), name="host")
@@ -66,7 +70,7 @@ def find_target(name: str) -> Target:
         case "x86-avx2":
             return x86(name, _triple("x86_64"), "x86-64-v3", AVX2)
         case "x86-avx512":
-            return x86(name, _triple("x86_64"), "x86-64-v4", AVX512)
+            return x86(name, _triple("x86_64"), "x86-64-v4", _AVX512_VNNI)
         case "arm-neon":
             return arm(name, _triple("aarch64"), "generic")
         case "portable":

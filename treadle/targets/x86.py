@@ -9,7 +9,7 @@ from treadle.lang.chip import Intrinsic
 from treadle.targets.meanings import dot_of_bytes, look_up_in_sixteens, neighbour_products
 
 AVX2 = frozenset(["avx", "avx2", "fma", "f16c", "bmi", "bmi2"])
-AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
 
 def _saturated(numbers: np.ndarray) -> np.ndarray:
@@ -19,40 +19,41 @@ def _saturated(numbers: np.ndarray) -> np.ndarray:
 def x86(name: str, triple: str, processor: str, features: frozenset[str]) -> Target:
     lanes = 16 if features >= AVX512 else 8
     words, halves, signed, unsigned = (i32, lanes), (i16, 2 * lanes), (i8, 4 * lanes), (u8, 4 * lanes)
-    shuffle = "llvm.x86.avx512.pshuf.b.512" if lanes == 16 else "llvm.x86.avx2.pshuf.b"
+
+    def spelt(wide: str, narrow: str) -> Intrinsic:
+        return Intrinsic((f"llvm.x86.avx512.{wide}.512" if lanes == 16 else f"llvm.x86.avx2.{narrow}") + "({0}, {1})")
+
     records = {
         "pause": Instruction("pause", Intrinsic("llvm.x86.sse2.pause()"), (), None, lambda machine: None, effects=True),
         "look_up": Instruction(
-            "vpshufb", Intrinsic(shuffle + "({0}, {1})"), (unsigned, unsigned), unsigned, look_up_in_sixteens
+            "vpshufb", spelt("pshuf.b", "pshuf.b"), (unsigned, unsigned), unsigned, look_up_in_sixteens
         ),
     }
-    if lanes == 16 or "avxvnni" in features:
+    if features & {"avx512vnni", "avxvnni"}:
         spelling = Intrinsic(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}({{0}}, {{1}}, {{2}})")
         records["dot_unsigned"] = Instruction("vpdpbusd", spelling, (words, unsigned, signed), words, dot_of_bytes)
     else:
         records |= {
             "multiply_byte_pairs": Instruction(
                 "vpmaddubsw",
-                Intrinsic("llvm.x86.avx2.pmadd.ub.sw({0}, {1})"),
+                spelt("pmaddubs.w", "pmadd.ub.sw"),
                 (unsigned, signed),
                 halves,
                 lambda a, b: _saturated(neighbour_products(a, b, 2)),
             ),
             "multiply_half_pairs": Instruction(
                 "vpmaddwd",
-                Intrinsic("llvm.x86.avx2.pmadd.wd({0}, {1})"),
+                spelt("pmaddw.d", "pmadd.wd"),
                 (halves, halves),
                 words,
                 lambda a, b: neighbour_products(a, b, 2).astype(np.int32),
             ),
-            "apply_sign": Instruction(
-                "vpsignb",
-                Intrinsic("llvm.x86.avx2.psign.b({0}, {1})"),
-                (signed, signed),
-                signed,
-                lambda a, b: a * np.sign(b),
-            ),
         }
+        if lanes == 8:
+            spelling = Intrinsic("llvm.x86.avx2.psign.b({0}, {1})")
+            records["apply_sign"] = Instruction(
+                "vpsignb", spelling, (signed, signed), signed, lambda a, b: a * np.sign(b)
+            )
     enabled = ",".join(f"+{feature}" for feature in sorted(features))
     return Target(
         name,
