@@ -23,12 +23,14 @@ from treadle.lang import (
     in_order,
     join,
     loop,
+    otherwise,
     select,
     shared,
     smaller,
     target,
     u8,
     variable,
+    waiting_turn,
     when,
     zeros,
 )
@@ -39,6 +41,9 @@ from treadle.motifs.matmul.forms import FloatRows, Sums
 from treadle.motifs.matmul.prepare import Input, PreparedRows
 from treadle.motifs.matmul.product import Epilogue, Product, Share
 from treadle.motifs.matmul.weights import PackedStrips, PlainStrips
+
+#: What a waiting worker prefetches in a turn: about as many lines as a core can have in flight.
+_EARLY_LINES = 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,23 @@ class CpuMatmul:
     threads, residency = 1, 1
 
     def body(self) -> None:
+        if self.tiling.depth or not self.product.is_early:
+            return self.work()
+        with when(waiting_turn() < 0):
+            self.work()
+        with otherwise():
+            self.anticipate(waiting_turn())
+
+    def anticipate(self, turn: Value) -> None:
+        """Each turn asks for a little more of every stream, so that memory is busy between launches too."""
+        each, size = self.tiling.streams * self.tiling.bands, _EARLY_LINES // self.tiling.streams * 64
+        for share in self.product.each_format(block_index() % self.product.starts(each)[-1], each, 0):
+            assert isinstance(share.strips, PackedStrips)
+            for band in self.bands_of(share)[1](as_value(0)):
+                for line in range(0, size, 64):
+                    (share.strips.tile(band, 0) + turn * size + line).prefetch()
+
+    def work(self) -> None:
         product, tiling = self.product, self.tiling
         each = tiling.streams * tiling.bands
         tile, block = block_index() // product.starts(each)[-1], block_index() % product.starts(each)[-1]

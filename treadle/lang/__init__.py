@@ -67,6 +67,7 @@ from treadle.lang.threads import (
     release_successor,
     shuffle,
     thread_index,
+    waiting_turn,
     wave_barrier,
     wave_index,
 )

@@ -42,6 +42,14 @@ def first_on_this_worker() -> Value | bool:
     return True if target().is_gpu else parameter("fresh") != 0
 
 
+def waiting_turn() -> Value:
+    """On a CPU, it is negative when the block is to run. A kernel that asks for it is also called with 0, 1, 2...
+
+    A worker does that for its first block while it waits for the launch before, and the kernel may then only prefetch.
+    """
+    return -1 - parameter("waiting")
+
+
 def barrier() -> None:
     """Waits for the whole block, and orders its memory accesses."""
     if target().is_gpu:

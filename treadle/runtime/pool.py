@@ -2,7 +2,8 @@
 
 Each worker owns a contiguous run of a launch's blocks, which keeps its memory streams long, and takes from the
 others' runs when its own is done. A launch ends when its *blocks* are done, so a worker that is asleep or
-descheduled holds nobody up. Idle workers spin briefly, then return to Python and sleep.
+descheduled holds nobody up. While a worker waits, it lets the next launch prefetch. Idle workers spin briefly, then
+return to Python and sleep.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from treadle.lang import (
     Index,
     Pointer,
     Value,
+    Variable,
     call,
     i64,
     larger,
@@ -31,6 +33,7 @@ from treadle.lang import (
     repeat,
     run,
     select,
+    smaller,
     target,
     variable,
     when,
@@ -39,10 +42,13 @@ from treadle.lang import (
 
 #: Places in the control block, in words. Those that workers write have 128 bytes to themselves.
 _LINE = 16
-_GATE, _JOB, _DONE, _CLAIMS = 0, 1, _LINE, 2 * _LINE
+_GATE, _JOB, _WORKERS = 0, 1, _LINE
+#: Each worker's: a launch's stamp plus how much of its share is taken, and the blocks of the job that it has run.
+#: Many cores adding to one count would queue for its line.
+_CLAIM, _FINISHED = 0, _LINE
 #: The gate holds the job's number, whether it is open, and how many workers are inside.
 _OPEN, _NUMBER = 1 << 31, 1 << 32
-_IDLE_SPINS, _SPINS_BEFORE_YIELD = 4000, 2000
+_IDLE_SPINS, _SPINS_BEFORE_YIELD, _EARLY_TURNS = 4000, 2000, 24
 
 NativeKernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
 
@@ -50,7 +56,7 @@ NativeKernel = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 4)
 @contextmanager
 def _spinning() -> Iterator[Value]:
     """Repeats its body with a pause, and after a while lets other threads run. It yields the count of turns."""
-    turns = variable(0)
+    turns = variable(zeros(i64))
     with repeat():
         yield turns
         turns += 1
@@ -60,47 +66,71 @@ def _spinning() -> Iterator[Value]:
             run("pause")
 
 
-def _launches(job: Pointer) -> Iterator[tuple[Value, Value, Callable[[Value, Index], Value]]]:
+class _Launch:
     """A job is a count, then a function, its arguments and its number of blocks for each launch."""
-    for launch in loop(job[0]):
-        function, arguments, blocks = (job + 1 + 3 * launch).aligned(8).load(3)
-        yield launch, blocks, lambda block, fresh: call(function, arguments, block, parameter("scratch"), fresh)
+
+    def __init__(self, job: Pointer, number: Value) -> None:
+        self.number = number
+        self.function, self.arguments, self.blocks = (job + 1 + 3 * number).aligned(8).load(3)
+
+    def run(self, block: Value, visit: Index) -> None:
+        call(self.function, self.arguments, block, parameter("scratch"), visit)
+
+    def share(self, owner: Value) -> tuple[Value, Value]:
+        """A worker's first block, and the block after its last."""
+        workers = parameter("workers")
+        return (self.blocks * owner + workers - 1) // workers, (self.blocks * (owner + 1) + workers - 1) // workers
+
+
+def _own(control: Pointer, worker: Value) -> Pointer:
+    return control + _WORKERS + 2 * _LINE * worker
+
+
+def _take(launch: _Launch, control: Pointer, owner: Value, finished: Variable, before: Value) -> None:
+    """Runs whatever blocks are left of a worker's share."""
+    (first, end), stamp, claim = launch.share(owner), launch.number * _NUMBER, _own(control, owner) + _CLAIM
+    known = finished.get()
+    with when(first < end), repeat():
+        seen = claim.load()
+        ticket = larger(seen, stamp)
+        leave(first + ticket - stamp >= end)
+        with when(claim.compare_and_swap(seen, ticket + 1) == seen):
+            launch.run(first + ticket - stamp, select(finished == before, 1, 0))
+            finished += 1
+    with when(finished > known):
+        _own(control, parameter("worker"))[_FINISHED] = finished.get()
 
 
 def _work(control: Pointer) -> None:
-    me, workers = parameter("worker"), parameter("workers")
-    goal = variable(zeros(i64))
-    for launch, blocks, run_block in _launches(pointer_at(control[_JOB], i64)):
-        stamp, finished = launch * _NUMBER, variable(zeros(i64))
-        goal += blocks
-        for distance in loop(workers):
-            owner = (me + distance) % workers
-            first, end = ((blocks * worker + workers - 1) // workers for worker in (owner, owner + 1))
-            claim = control + _CLAIMS + owner * _LINE  # The launch's stamp, plus how many blocks are taken.
-            with when(first < end), repeat():
-                seen = claim.load()
-                ticket = larger(seen, stamp)
-                leave(first + ticket - stamp >= end)
-                with when(claim.compare_and_swap(seen, ticket + 1) == seen):
-                    run_block(first + ticket - stamp, select(finished == 0, 1, 0))
-                    finished += 1
-        with when(finished > 0):
-            (control + _DONE).atomic_add(finished)
-        with _spinning():
-            leave(control[_DONE] >= goal)
+    me, workers, job = parameter("worker"), parameter("workers"), pointer_at(control[_JOB], i64)
+    goal, finished = variable(zeros(i64)), variable(zeros(i64))
+    for number in loop(job[0]):
+        launch, successor, before = _Launch(job, number), _Launch(job, smaller(number + 1, job[0] - 1)), finished.get()
+        first, end = successor.share(me)
+        goal += launch.blocks
+        with _spinning() as turns:
+            with when(turns < workers):
+                _take(launch, control, (me + turns) % workers, finished, before)
+            with when((turns < _EARLY_TURNS) & (first < end) & (successor.number > number)):
+                successor.run(first, -1 - turns)
+            total = variable(zeros(i64))
+            for worker in loop(workers):
+                total += _own(control, worker)[_FINISHED]
+            leave(total >= goal)
 
 
 def lead() -> None:
     """The caller's part: opens a job, works on it, and returns when every worker has left it."""
-    control, job = pointer("control", i64).synchronised(), parameter("job")
+    control, job = pointer("control", i64).synchronised(), pointer("job", i64)
     with when(parameter("workers") == 1):
-        for _, blocks, run_block in _launches(pointer_at(job, i64)):
-            for block in loop(blocks):
-                run_block(block, select(block == 0, 1, 0))
+        for number in loop(job[0]):
+            launch = _Launch(job, number)
+            for block in loop(launch.blocks):
+                launch.run(block, select(block == 0, 1, 0))
     with otherwise():
-        control[_JOB], control[_DONE] = job, 0
+        control[_JOB] = job.address.view(i64)
         for worker in loop(parameter("workers")):
-            control[_CLAIMS + worker * _LINE] = 0
+            _own(control, worker)[_CLAIM] = _own(control, worker)[_FINISHED] = 0
         (control + _GATE).atomic_add(_NUMBER + _OPEN)
         _work(control)
         (control + _GATE).atomic_add(-_OPEN)
@@ -145,7 +175,7 @@ class Pool:
         scratch: int,
     ) -> None:
         self._workers, self._allocate, self._scratch = workers, allocate, scratch
-        self._control = allocate(8 * (_CLAIMS + workers * _LINE))
+        self._control = allocate(8 * (_WORKERS + 2 * _LINE * workers))
         self._control[:] = 0
         self._kept: list[np.ndarray] = []
         (address, names), self._follow = entries

@@ -1,7 +1,9 @@
 """From a traced kernel to the text of an LLVM module.
 
-A CPU kernel is `i64 (ptr arguments, i64 block, ptr scratch, i64 fresh)`, with its parameters in an array of
-64-bit words. A GPU kernel takes its parameters directly.
+A CPU kernel is `i64 (ptr arguments, i64 block, ptr scratch, i64 visit)`, with its parameters in an array of 64-bit
+words. `visit` is 1 for a worker's first block of a launch and 0 for its others. It is negative while the worker waits
+for the launch before, and only a kernel that asks for `waiting_turn` then runs. A GPU kernel takes its parameters
+directly.
 """
 
 from __future__ import annotations
@@ -49,6 +51,8 @@ _VECTOR_REGISTERS = {"x86_64": "v", "aarch64": "w", "arm64": "w"}
 _MAP = 'ptr byval([128 x i8]) align 64 "nvvm.grid_constant"'
 #: Python has already unrolled what should be unrolled.
 _METADATA = '!0 = !{}\n!1 = distinct !{!1, !2}\n!2 = !{!"llvm.loop.unroll.disable"}\n'
+#: The parameters through which a CPU kernel sees `visit`.
+_VISIT = ("fresh", "waiting")
 
 
 def lower(kernel: Kernel, target: Target) -> str:
@@ -57,7 +61,7 @@ def lower(kernel: Kernel, target: Target) -> str:
 
 def passed_parameters(kernel: Kernel) -> dict[str, Register]:
     """Those that a launch passes, in order. Maps come first, since they are aligned to 64 bytes."""
-    passed = (pair for pair in kernel.parameters.items() if pair[0] != "fresh")
+    passed = (pair for pair in kernel.parameters.items() if pair[0] not in _VISIT)
     return dict(sorted(passed, key=lambda pair: pair[1].dtype is not map_address))
 
 
@@ -102,11 +106,13 @@ class _Lowering:
         else:
             head, signature, end = (
                 "define i64",
-                "ptr %arguments, i64 %block, ptr noalias %shared, i64 %fresh",
+                "ptr %arguments, i64 %block, ptr noalias %shared, i64 %visit",
                 "ret i64 0",
             )
-            if "fresh" in kernel.parameters:
-                self.names[kernel.parameters["fresh"].number] = "%fresh"
+            self.names |= {kernel.parameters[name].number: "%visit" for name in _VISIT if name in kernel.parameters}
+            if "waiting" not in kernel.parameters:
+                early = self.add("icmp slt i64 %visit, 0")
+                self.lines += [f"br i1 {early}, label %early, label %due", "early:", end, "due:"]
             for place, register in enumerate(passed):
                 word = self.add(f"getelementptr i64, ptr %arguments, i64 {place}")
                 self.lines.append(f"{self.name(register)} = load {self.type(register)}, ptr {word}")
