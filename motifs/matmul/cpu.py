@@ -34,6 +34,7 @@ from treadle.lang import (
     when,
     zeros,
 )
+from treadle.motifs.formats import Dense
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.formats.strips import Strip
 from treadle.motifs.matmul.cpu_stage import Stage
@@ -259,8 +260,17 @@ class CpuMatmul:
                         for piece in range(pieces):
                             stage.part(step * pieces + piece, panel).fill(strip, piece * form.step)
 
+                is_last = index + 1 == count
+                next_bands, next_step = bands_at(select(is_last, 0, index + 1)), select(is_last, first + depth, first)
+
                 def multiply(totals: Sums, piece: Value, slots: Sequence[Index]) -> Sums:
                     at = self.activations_at(rows + form.offset(first * layout.span), slots, piece * form.step)
+                    if isinstance(share.strips, PackedStrips) and isinstance(layout.format, Dense):
+                        # The next stretch comes from memory meanwhile, a line at a time. Codes are too few to matter.
+                        line = as_value(slots[0]) // self.tiling.tokens * (depth * pieces) + piece
+                        for band in next_bands:
+                            place = smaller(64 * line, depth * layout.tile_bytes - 1)
+                            (share.strips.tile(band, next_step) + place).prefetch(for_later=True)
                     return form.multiply(
                         totals, [stage.part(piece, panel) for panel in range(stage.panels)], at, form.step
                     )

@@ -26,7 +26,7 @@ def _cells(problem: MatmulProblem) -> int:
 def _register_tile(problem: MatmulProblem, most_tokens: int) -> tuple[int, int]:
     """Streams and tokens."""
     cells, panels_each = _cells(problem), TILE_ROWS // problem.target.lanes
-    streams = max(1, (4 if cells >= 4 * min(most_tokens, 6) else 2) // panels_each)
+    streams = max(1, (4 if cells >= 4 * most_tokens else 2) // panels_each)
     return streams, max(1, min(most_tokens, cells // (streams * panels_each)))
 
 
@@ -101,11 +101,13 @@ def tiled(problem: MatmulProblem) -> list[Offer]:
     formats = (shape.format for shape in problem.shapes)
     splits = any(isinstance(format, Quantised) and SplitBytes.suits(format.byte_bits, target) for format in formats)
     column_bytes, weight_bytes = (1.5 + 0.75 * splits,) * 2 if problem.is_integer else (4, 4)
-    depth = max(int(_FIRST_CACHE * target.registers / 16 / (streams * TILE_ROWS * weight_bytes)), 256)
+    room = _FIRST_CACHE * target.registers // 16 if problem.is_integer else _FIRST_CACHE
+    depth = max(int(room / (streams * TILE_ROWS * weight_bytes)), 192, problem.span)
     depth = depth // problem.span * problem.span
     depth = -(-problem.steps // -(-problem.steps * problem.span // depth)) * problem.span  # Stretches of equal length.
-    slots = min(1 << (int(_SECOND_CACHE * target.registers / 16 / (depth * column_bytes))).bit_length() - 1, 512)
-    slots = problem.tokens if problem.tokens == 2 * slots else slots  # A few tokens more would stage it all again.
+    slots = min(1 << (int(_SECOND_CACHE * target.registers / 16 / (depth * column_bytes))).bit_length() - 1, 256)
+    if problem.tokens == 2 * slots <= 256:  # A few tokens more would stage it all again.
+        slots = problem.tokens
     if problem.chosen:
         slots = min(slots, max(16, 4 * problem.tokens // problem.matrices))
     slots, length = max(slots, 2) + -slots % tokens, -(-problem.bands // streams)

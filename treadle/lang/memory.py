@@ -87,9 +87,9 @@ class Pointer:
             detail=self._access(value.lanes),
         )
 
-    def prefetch(self) -> None:
-        """Asks for the cache line. The address need not be valid."""
-        emit("prefetch", None, self.address)
+    def prefetch(self, for_later: bool = False) -> None:
+        """Asks for the cache line. The address need not be valid. `for_later` keeps it out of a CPU's first cache."""
+        emit("prefetch", None, self.address, detail="later" if for_later else None)
 
     def atomic_add(self, amount: Number) -> Value:
         return self._atomic("add", amount)

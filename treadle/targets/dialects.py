@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 class Dialect:
     global_pointer: str
     shared_pointer: str
-    #: Lines of IR, in which `{pointer}` is an address.
+    #: A line of IR, in which `{pointer}` is an address, and `{locality}` is LLVM's number for a cache.
     prefetch: str
     #: GPUs only: the calling convention, the calls that give the indices, and the two barriers.
     convention: str = ""
@@ -37,7 +37,7 @@ DIALECTS = {
     "cpu": Dialect(
         "ptr",
         "ptr",
-        "call void @llvm.prefetch.p0({pointer}, i32 0, i32 3, i32 1)",
+        "call void @llvm.prefetch.p0({pointer}, i32 0, i32 {locality}, i32 1)",
         attributes=(
             'alignstack(64) "stackrealign" "min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins"'
         ),
