@@ -100,3 +100,19 @@ def test_gather_block_quantized(kind_of_device, dtype, with_zeros):
     gather = node("GatherBlockQuantized", "w,ids,s" + ",z" * with_zeros, "y", MICROSOFT, block_size=32)
     model = model_of([gather], feeds, constants)
     assert_close(Session(model, kind_of_device).run(None, feeds), reference(model, feeds))
+
+
+@pytest.mark.parametrize("kept", ["y", "y,both"])
+def test_a_product_that_is_split_into_a_gate_and_its_partner_has_one_epilogue(kept):
+    rng = np.random.default_rng(0)
+    constants, attributes = quantised(rng, "w", 96, 64)
+    nodes = [
+        node("MatMulNBits", "x,w,w_s,w_z", "both", MICROSOFT, **attributes),
+        node("Split", "both", "gate,up", axis=-1, num_outputs=2),
+        node("Sigmoid", "gate", "share"),
+        node("Mul", "share,up", "y"),
+    ]
+    model = model_of(nodes, feeds := {"x": normal(rng, 3, 64)}, constants, kept)
+    session = Session(model, "cpu")
+    assert_close(session.run(None, feeds), reference(model, feeds))
+    assert len(session.plan().launches) == len(kept.split(","))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -16,25 +17,42 @@ _FLOATS = 1, 10, 16
 
 
 def split_packed_projections(network: Network) -> None:
-    """One product for Q, K and V becomes three, by rows. They share a launch, and each has its own epilogue."""
-    private, nodes = network.private_producers(), []
+    """One product for Q, K and V, or for a gate and its partner, becomes several, by rows.
+
+    They share a launch, in which each has its own epilogue, or a pair has one.
+    """
+    private, nodes = network.private_producers(), list[Node]()
+
+    def pieces(name: str, edges: Sequence[int]) -> list[str]:
+        parts = [_columns(name, *pair, edges[-1], private, network.constants) for pair in pairwise(edges)]
+        if not all(parts):
+            return []
+        nodes.extend(each for part in parts for each in part)
+        return [part[-1].outputs[0] for part in parts]
+
     for node in network.nodes:
         if node.is_a("GroupQueryAttention", domain=MICROSOFT) and not node.input(1) and not node.input(2):
             heads, kv_heads = node.attributes["num_heads"], node.attributes["kv_num_heads"]
-            edges = [0, heads, heads + kv_heads, heads + 2 * kv_heads]
-            parts = [_columns(node.inputs[0], *pair, edges[-1], private, network.constants) for pair in pairwise(edges)]
-            if all(parts):
-                nodes += [each for part in parts for each in part]
-                node = replace(node, inputs=(*(part[-1].outputs[0] for part in parts), *node.inputs[3:]))
+            if qkv := pieces(node.inputs[0], [0, heads, heads + kv_heads, heads + 2 * kv_heads]):
+                node = replace(node, inputs=(*qkv, *node.inputs[3:]))
+        elif _halves_last_axis(node) and (halves := pieces(node.inputs[0], [0, 1, 2])):
+            for half, output in zip(halves, node.outputs):
+                nodes.append(replace(node, operator="Identity", inputs=(half,), outputs=(output,), attributes={}))
+            continue
         nodes.append(node)
     network.nodes = nodes
+
+
+def _halves_last_axis(node: Node) -> bool:
+    is_even = node.attributes in ({"axis": -1}, {"axis": -1, "num_outputs": 2}) and not node.input(1)
+    return node.is_a("Split") and len(node.outputs) == 2 and is_even
 
 
 def _columns(
     name: str, start: int, stop: int, heads: int, private: dict[str, Node], constants: Constants
 ) -> list[Node]:
     """Nodes that compute only some of a value's heads, or none if it is not a product with a weight."""
-    node, suffix = private.get(name), f"[heads {start}:{stop}]"
+    node, suffix = private.get(name), f"[{start}:{stop} of {heads}]"
 
     def part(stored: str, rows: np.ndarray, axis: int = 0) -> str:
         size = rows.shape[axis] // heads
