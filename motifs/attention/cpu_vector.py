@@ -12,20 +12,25 @@ from treadle.lang import (
     f32,
     fma,
     fold,
+    i32,
     in_order,
     join,
     larger,
     loop,
+    otherwise,
     shared,
     smaller,
     target,
     variable,
+    waiting_turn,
+    when,
     zeros,
 )
 from treadle.motifs.attention.scene import Scene, Work
 from treadle.motifs.attention.softmax import OnlineSoftmax, Partial
 
-_KEYS = 64
+#: The keys of a step, and those that a waiting worker prefetches in a turn.
+_KEYS, _EARLY_KEYS = 64, 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,14 @@ class CpuVectorAttention:
         return min(1 << (target().registers * 3 // 4 // self.rows).bit_length() - 1, target().lanes)
 
     def body(self) -> None:
+        with when(waiting_turn() < 0):
+            self.work()
+        with otherwise():
+            work = Work(self.scene, self.rows, _KEYS, as_hint=True)
+            for key in range(_EARLY_KEYS):
+                work.prefetch(smaller(work.low + waiting_turn().to(i32) * _EARLY_KEYS + key, work.high - 1))
+
+    def work(self) -> None:
         size, vector, work = self.scene.size, target().lanes, Work(self.scene, self.rows, _KEYS)
         queries, softmaxes = (
             [work.query(row) for row in range(self.rows)],

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from oracle import normal, random_weight
 from waiting import wait_for
 
 from treadle import ops
@@ -38,3 +39,30 @@ def test_the_blocks_of_workers_that_never_come_are_taken_by_the_others(four_work
     caller.join(60)
     assert not caller.is_alive()
     np.testing.assert_array_equal(out, X + 1)
+
+
+WEIGHT, ROWS, KEYS = random_weight("q4_0", 64, 256), normal(100, 256), normal(70, 2, 32)
+CALLS = {
+    "map": lambda: ops.pointwise.bind("neg", ROWS),
+    "vector": lambda: ops.matmul.bind(ROWS[:1], WEIGHT),
+    "tiled": lambda: ops.matmul.bind(ROWS, WEIGHT),
+    "both in one launch": lambda: ops.gemm_grouped.bind([ROWS[:1], ROWS], [ROWS.T, ROWS.T]),
+    "attention": lambda: ops.attention.bind(normal(1, 4, 32), KEYS, KEYS),
+}
+
+
+@pytest.mark.parametrize("bind", CALLS.values(), ids=CALLS)
+def test_a_kernel_writes_nothing_for_a_worker_that_is_still_waiting(bind):
+    bound, scratch = bind(), cpu.aligned_bytes(1 << 21)
+    results = bound() if isinstance(bound.result, list) else [bound()]
+    step = bound.steps[-1]
+    words = np.array([number for _, number in step.arguments], np.int64)
+
+    def untouched_by(visit):
+        for result in results:
+            result[...] = np.nan
+        for block in range(step.blocks):
+            pool.NativeKernel(step.function.handle)(words.ctypes.data, block, scratch.ctypes.data, visit)
+        return [np.isnan(result).all() for result in results]
+
+    assert all(untouched_by(-1)) and all(untouched_by(-24)) and not any(untouched_by(1))

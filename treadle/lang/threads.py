@@ -46,8 +46,9 @@ def waiting_turn() -> Value:
     """On a CPU, it is negative when the block is to run. A kernel that asks for it is also called with 0, 1, 2...
 
     A worker does that for its first block while it waits for the launch before, and the kernel may then only prefetch.
+    A kernel that runs inside another is never called so, since its neighbours may not expect it.
     """
-    return -1 - parameter("waiting")
+    return as_value(-1) if current().stand_ins else -1 - parameter("waiting")
 
 
 def barrier() -> None:

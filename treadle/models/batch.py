@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from treadle.errors import DeviceError, InputError
 from treadle.graph import BoundCall
 from treadle.lang import DType
-from treadle.models.steps import Steps
+from treadle.models.steps import TOKEN, Steps
 from treadle.runtime import Array, Device
 from treadle.runtime.recall import recalling
 
@@ -99,18 +100,29 @@ class Batch:
         for sequence, prompt in enumerate(prompts):
             *_, hidden = self.read(sequence, prompt, "last")
             self._run(self.steps.choose, hidden, self.state, settings, sequence)
-        pending, ahead = self._fetch(), not self.device.is_host
-        for length in range(int(lengths.max()) + 1, int(lengths.max()) + count):
-            if not ahead:
-                yield pending()
-            key = (self.visible(length), sampling)
-            if key not in self._decodes:
-                self._decodes[key] = self._run(self.steps.decode.bind, self.state, self.memory, key[0], settings)
-            self._decodes[key]()
+        steps = self._steps(int(lengths.max()) + 1, int(lengths.max()) + count, sampling, settings)
+        if self.device.is_host:  # A step leaves the caches cold, which makes every line of Python here slow.
+            tokens = np.from_dlpack(self.state)[TOKEN]
+            yield tokens.tolist()
+            for step in steps:
+                step()
+                yield tokens.tolist()
+            return
+        pending = self._fetch()
+        for step in steps:
+            step()
             earlier, pending = pending, self._fetch()
-            if ahead:
-                yield earlier()
+            yield earlier()
         yield pending()
+
+    def _steps(self, length: int, end: int, sampling: Sampling, settings: object) -> Iterator[BoundCall]:
+        """The step of decode for each length from this one up to `end`."""
+        while length < end:
+            key = (visible := self.visible(length), sampling)
+            if key not in self._decodes:
+                self._decodes[key] = self._run(self.steps.decode.bind, self.state, self.memory, visible, settings)
+            yield from repeat(self._decodes[key], min(visible + 1, end) - length)
+            length = visible + 1
 
     def _fetch(self) -> Callable[[], list[int]]:
         tokens = np.empty(self.sequences, np.int64)

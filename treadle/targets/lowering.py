@@ -287,7 +287,9 @@ class _Lowering:
         self.lines.append(f"{store}, align {alignment}" + ", !nontemporal !{i32 1}" * (sharing == "streaming"))
 
     def op_prefetch(self, statement: Statement, address: Register) -> None:
-        self.lines.append(self.dialect.prefetch.format(pointer=self.typed(address), locality=2 if statement.detail else 3))
+        self.lines.append(
+            self.dialect.prefetch.format(pointer=self.typed(address), locality=2 if statement.detail else 3)
+        )
 
     def op_atomic(self, statement: Statement, address: Register, value: Register, *expected: Register) -> str:
         order = self.dialect.atomic_order
