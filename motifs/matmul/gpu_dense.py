@@ -269,12 +269,12 @@ class DenseMatmul:
                 yield self.epilogue(job, segment, first, slots, start, bands, sums)
 
     def loaded_places(self, job: Job, staging: Pointer) -> list[tuple[Cursor, Value]]:
-        """A thread's places in a small, short tile, with what they read already on its way. Others have none here.
+        """A thread's places in a short tile of one chunk, with what they read already on its way. Others have none here.
 
-        That saves a trip to the cache at the end. For a larger tile it measured slower.
+        That saves a trip to the cache at the end. For longer or narrower tiles it measured slower.
         """
         tiling, (segment, *others) = self.tiling, self.product.segments
-        is_small = self.steps * tiling.panels <= _SHORT and tiling.rows <= _CHUNK and not tiling.stream_k
+        is_small = self.steps * tiling.panels <= _SHORT and tiling.rows == _CHUNK and not tiling.stream_k
         if others or not is_small or not read_along_rows(segment.sinks):
             return []
         first = select(wave_index() * WAVE_TOKENS < job.used, wave_index() * WAVE_TOKENS, 0)

@@ -65,7 +65,11 @@ def test_ragged_sizes(sm_90, sizes, dtype, kernel, traits):
 
 @pytest.mark.parametrize(
     ("tokens", "rows", "traits"),
-    [(137, 72, {"tile_m": 32, "tile_n": 64}), (137, 200, {"tile_m": 128, "tile_n": 64}), (5, 72, {"tile_m": 64})],
+    [
+        (137, 72, {"tile_m": 32, "tile_n": 64}),
+        (137, 200, {"tile_m": 128, "tile_n": 64}),
+        (5, 72, {"tile_m": 64, "tile_n": 64}),
+    ],
 )
 def test_a_short_tile_loads_its_addends_first_and_may_write_over_one(sm_90, tokens, rows, traits):
     a, b, d, bias = integers(tokens, 136), integers(136, rows), integers(tokens, rows, seed=1), integers(rows)
