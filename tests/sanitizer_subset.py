@@ -33,6 +33,8 @@ if open_device(device).target.has("copy_box"):
     for stream_k in False, True:
         with forced("tiled_direct", tile_m=128, tile_n=128, stream_k=stream_k):
             ops.gemm_multi_abd.fresh()([a.T], [b.T], transpose_a=True, device=device)
+    with forced("tiled_direct", tile_m=32, tile_n=64):
+        ops.gemm_multi_abd.fresh()([a[:, :136]], [b[:, :72]], [a[:, :72]], device=device)
     with forced("tiled_direct", tile_m=64, tile_n=64):
         ops.gemm_grouped.fresh()([a, a[:0], a[:9, :64]], [b, b, b[:24, :64]], transpose_b=True, device=device)
         for kind, codes in ("int8", np.ones((70, 272), np.int8)), ("fp8", np.ones((70, 272), np.uint8)):
