@@ -46,7 +46,7 @@ from treadle.lang import (
 from treadle.lang.boxes import Boxes
 from treadle.motifs.formats.layout import TILE_ROWS
 from treadle.motifs.matmul.boxed import PANEL_BYTES, Boxed
-from treadle.motifs.matmul.product import Epilogue, Product, Segment, in_neighbourhoods
+from treadle.motifs.matmul.product import Epilogue, Product, in_neighbourhoods
 from treadle.motifs.matmul.stretches import Rounds, Streamed, Stretch
 from treadle.motifs.rows.sweep import read_along_rows
 
@@ -247,29 +247,30 @@ class DenseMatmul:
         ring.release(taken + steps - 1)
         return variable(warpgroup.held(sums.get()).to(f32))
 
-    def epilogue(
-        self, job: Job, segment: Segment, first: Index, slots: int, band: Index, bands: int, sums: Pointer
-    ) -> Epilogue:
-        """A wave's, for some of the block's slots and of the segment's bands, whose sums are in shared memory."""
+    def epilogue_over(self, job: Job, first: Index, slots: int, sums: Pointer) -> Callable[..., Epilogue]:
+        """A wave's, for some of the block's slots, whose sums are in shared memory. It takes a segment and bands."""
         slot, used = job.tile * self.tiling.tokens + first, smaller(job.used - first, slots)
 
         def read(token: Index, place: Index, lanes: int) -> Value:
             values = join(_staged(sums, token, place + start).load(min(lanes, 4)) for start in range(0, lanes, 4))
             return values * pointer(self.factors, f32)[slot + token] if self.factors else values
 
-        return Epilogue(segment, self.product.tokens, band, bands, slot, used, read, 8, by_wave=True)
+        return lambda segment, band, bands: Epilogue(
+            segment, self.product.tokens, band, bands, slot, used, read, 8, True
+        )
 
     def epilogues(
         self, job: Job, first: Index, slots: int, band: Index, bands: int, sums: Pointer
     ) -> Iterator[Epilogue]:
         """Branches to the block's segment. `band` counts from the block's first."""
+        epilogue = self.epilogue_over(job, first, slots, sums)
         for segment, index in self.product.each_segment(job.block, self.tiling.bands):
             start = index * self.tiling.bands + band
             with when(start < segment.bands):
-                yield self.epilogue(job, segment, first, slots, start, bands, sums)
+                yield epilogue(segment, start, bands)
 
     def loaded_places(self, job: Job, staging: Pointer) -> list[tuple[Cursor, Value]]:
-        """A thread's places in a short tile of one chunk, with what they read already on its way. Others have none here.
+        """A thread's places in a short tile of one chunk, with their reads under way. Other tiles have none here.
 
         That saves a trip to the cache at the end. For longer or narrower tiles it measured slower.
         """
@@ -278,9 +279,8 @@ class DenseMatmul:
         if others or not is_small or not read_along_rows(segment.sinks):
             return []
         first = select(wave_index() * WAVE_TOKENS < job.used, wave_index() * WAVE_TOKENS, 0)
-        own = self.epilogue(
-            job, segment, first, WAVE_TOKENS, job.block * tiling.bands, tiling.bands, staging + first * _CHUNK
-        )
+        band = job.block * tiling.bands
+        own = self.epilogue_over(job, first, WAVE_TOKENS, staging + first * _CHUNK)(segment, band, tiling.bands)
         if own.lanes < 8:
             return []
         places = [own.place(lane_index() + item) for item in range(0, own.across * WAVE_TOKENS, 32)]
