@@ -27,4 +27,4 @@ def test_a_shared_route_goes_to_the_best_mean_among_those_that_always_passed():
             outcomes[name] = Outcome(name, "timed" if time else "wrong", time)
     (ranking,) = ranked(candidates, outcomes).values()
     assert [round(time) for time, _ in ranking] == [20, 30, 30]
-    assert (ranking[0][1].edge, ranking[0][1].key) == ("even", "shared")
+    assert (ranking[0][1].edge, ranking[0][1].route_key) == ("even", "shared")

@@ -133,7 +133,7 @@ def _save(files: Files, candidates: list[Candidate], outcomes: dict[str, Outcome
     if rankings:
         bests = [ranking[0] for ranking in rankings]
         files.write_routes(
-            Winner(c.key, c.problem, chip_of(chip), c.edge, dict(c.setting), c.name, round(time, 2))
+            Winner(c.route_key, c.problem, chip_of(chip), c.edge, dict(c.setting), c.name, round(time, 2))
             for time, c in bests
         )
         for time, best in bests:

@@ -17,7 +17,7 @@ import tomli_w
 
 from treadle.errors import InputError
 from treadle.files import write_whole
-from treadle.routing.tuned import VERSION, Routes, Winner, Word, read_routes
+from treadle.routing.tuned import VERSION, Routes, Winner, read_routes
 from treadle.tuning.candidates import Candidate
 from treadle.tuning.trial import Outcome
 
@@ -27,18 +27,6 @@ _MOST_BARS, _MOST_PANELS = 24, 12
 class _Line(msgspec.Struct):
     version: int
     outcome: Outcome
-
-
-@dataclass(frozen=True)
-class Finalist:
-    """A setting that may be saved as the route with this key. It has the name of its first candidate."""
-
-    key: str
-    problem: str
-    edge: str
-    setting: Mapping[str, Word]
-    description: str
-    name: str
 
 
 def _replace(path: Path, content: bytes) -> None:
@@ -99,7 +87,7 @@ class Files:
             writer.writerow({**c.setting, "asked": asked, "problem": c.problem, "kernel": c.edge, **outcome})
         _replace(self.table, text.getvalue().encode())
 
-    def write_plot(self, rankings: Sequence[Sequence[tuple[float, Finalist]]]) -> bool:
+    def write_plot(self, rankings: Sequence[Sequence[tuple[float, Candidate]]]) -> bool:
         """False if matplotlib is not installed."""
         if not find_spec("matplotlib"):
             return False
@@ -107,7 +95,7 @@ class Files:
         heights = [1.2 + 0.25 * len(ranking) for ranking in shown]
         figure = import_module("matplotlib.figure").Figure((13, sum(heights)), layout="constrained")
         for axes, ranking in zip(figure.subplots(len(shown), squeeze=False, height_ratios=heights)[:, 0], shown):
-            labels = [f"{finalist.edge}: {finalist.description}" for _, finalist in ranking]
+            labels = [f"{candidate.edge}: {candidate.description}" for _, candidate in ranking]
             axes.barh(range(len(ranking)), [time for time, _ in ranking], tick_label=labels)
             axes.set_title(ranking[0][1].problem, loc="right", size=9)
             axes.set_xlabel("microseconds")
@@ -123,21 +111,21 @@ class Files:
         _replace(self.routes, tomli_w.dumps(msgspec.to_builtins(Routes(VERSION, ordered))).encode())
 
 
-def ranked(candidates: Sequence[Candidate], outcomes: Mapping[str, Outcome]) -> dict[str, list[tuple[float, Finalist]]]:
-    """Each route's finalists, the fastest first.
+def ranked(
+    candidates: Sequence[Candidate], outcomes: Mapping[str, Outcome]
+) -> dict[str, list[tuple[float, Candidate]]]:
+    """Each route's settings, the fastest first. A setting's first candidate stands for it.
 
     Problems that share a route get one setting, so it must have passed on them all. Its time is the geometric mean of
     theirs, which gives a small problem as much say as a large one.
     """
-    rankings: dict[str, list[tuple[float, Finalist]]] = {}
+    rankings: dict[str, list[tuple[float, Candidate]]] = {}
     for key, rivals in _grouped(candidates, lambda c: c.route_key).items():
         problems = len({c.key for c in rivals})
         for alike in _grouped(rivals, lambda c: (c.edge, *c.setting.items())).values():
             times = [time for c in alike if (time := outcomes[c.name].microseconds) is not None]
             if len(times) == problems:
-                first = alike[0]
-                finalist = Finalist(key, first.problem, first.edge, first.setting, first.description, first.name)
-                rankings.setdefault(key, []).append((geometric_mean(times), finalist))
+                rankings.setdefault(key, []).append((geometric_mean(times), alike[0]))
     return {key: sorted(ranking, key=lambda pair: pair[0]) for key, ranking in rankings.items()}
 
 
